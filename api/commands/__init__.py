@@ -1,0 +1,1 @@
+"""The `deg` and `deg-compile` commands."""

@@ -1,0 +1,1 @@
+"""deg inside PyTorch and transformers."""

@@ -1,0 +1,234 @@
+"""Expressions, shared by the index IR, the tile IR and the per-thread code.
+
+An expression is an immutable node of a DAG. Equal nodes are one object, so `is` compares them and common
+subexpressions are shared from the start. Build them with `algebra` or with the operators here, which simplify.
+
+Besides the elementwise operations of `operations`, `op` is one of:
+
+    const     attr: the value
+    size      attr: (name, a number that divides it). A run-time dimension, stride or offset; never negative.
+    scalar    attr: the name of a scalar argument
+    convert   args: the value, to `dtype`
+
+  in the index IR (`ir`):
+    index     attr: its name
+    load      attr: the Tensor; args: the subscripts
+    reduce    attr: (sum, max or min; the index); args: low, high, body
+    segment   attr: ("attend", the index); args: low, high, score, value
+    attend    attr: "value" or "lse"; args: the base, then the segments
+
+  in the tile IR (`tile`):
+    group     the number of this workgroup
+    lane      attr: an Axis. Counts along it.
+    var       attr: a Var
+    fetch     attr: the Tensor; args: offset, mask
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from deg.compiler import algebra
+from deg.compiler.facts import integer_facts
+
+BINDERS = ("reduce", "segment")
+NOTHING: frozenset[Expr] = frozenset()
+
+Operand: TypeAlias = "Expr | int | float"
+
+
+class Expr:
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "heavy", "high", "low", "multiple", "op")
+    __match_args__ = ("op", "args")
+
+    op: str
+    dtype: str
+    args: tuple[Expr, ...]
+    attr: Any
+    free: frozenset[Expr]
+    """The indices, lanes and variables on which the value depends."""
+    heavy: bool
+    """Whether it holds a reduction or an attend."""
+    low: int
+    high: int
+    """Inclusive bounds of an integer."""
+    multiple: int
+    """A power of two that divides an integer."""
+
+    def __repr__(self) -> str:
+        if self.op in ("const", "scalar", "index"):
+            return str(self.attr)
+        name = getattr(self.attr, "name", None) or (self.attr[0] if self.op == "size" else self.op)
+        return f"{name}({', '.join(map(repr, self.args))})" if self.args else name
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __add__(self, other: Operand) -> Expr:
+        return algebra.apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return algebra.apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return algebra.apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return algebra.apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return algebra.apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return algebra.apply("mul", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return algebra.apply("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return algebra.apply("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return algebra.apply("neg", self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return algebra.apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return algebra.apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return algebra.apply("not", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return algebra.apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return algebra.apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return algebra.apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return algebra.apply("le", other, self)
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
+    """The one node with these parts, as given: nothing is simplified."""
+    key = (op, dtype, args, attr.hex() if type(attr) is float else attr)  # as text, -0.0 differs from 0.0
+    if (known := _interned.get(key)) is not None:
+        return known
+    new = Expr()
+    new.op, new.dtype, new.args, new.attr = op, dtype, args, attr
+    free, heavy = NOTHING, op in BINDERS
+    for arg in args:
+        heavy = heavy or arg.heavy
+        if not arg.free <= free:
+            free = free | arg.free if free else arg.free
+    if op in BINDERS:
+        free = free - {attr[1]} | args[0].free | args[1].free
+    elif op in ("index", "lane", "thread"):
+        free = frozenset([new])
+    elif op == "var":
+        free = frozenset([new, *(axis.lane for axis in attr.axes)])
+    new.free, new.heavy = free, heavy
+    new.low, new.high, new.multiple = integer_facts(new)
+    with _lock:
+        return _interned.setdefault(key, new)
+
+
+def const(value: float, dtype: str | None = None) -> Expr:
+    dtype = dtype or ("bool" if isinstance(value, bool) else "i32" if isinstance(value, int) else "f32")
+    if dtype == "i32":
+        return node("const", dtype, (), (int(value) + 2**31) % 2**32 - 2**31)
+    kind = bool if dtype == "bool" else float if "f" in dtype else int
+    return node("const", dtype, (), kind(value))
+
+
+def size(name: str, multiple: int = 1) -> Expr:
+    return node("size", "i32", (), (name, multiple))
+
+
+def index(name: str) -> Expr:
+    return node("index", "i32", (), name)
+
+
+def fresh_index(name: str, taken: Iterable[Expr]) -> Expr:
+    """An index called `name`, with as many primes as set it apart from those `taken`."""
+    names = {other.attr for other in taken if other.op == "index"}
+    while name in names:
+        name += "'"
+    return index(name)
+
+
+def static(value: Expr) -> Any:
+    """The value of a constant, or None."""
+    return value.attr if value.op == "const" else None
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+    """Each node once, parents first and from the left. It goes below a node only if `enter` says so."""
+    seen: set[Expr] = set()
+    stack = list(roots)[::-1]
+    while stack:
+        current = stack.pop()
+        if current not in seen:
+            seen.add(current)
+            yield current
+            if enter(current):
+                stack.extend(reversed(current.args))
+
+
+def replace(root: Expr, changes: Mapping[Expr, Expr], memo: dict[Expr, Expr] | None = None) -> Expr:
+    """Puts other nodes in the place of some, all at once, and simplifies. Bound indices are respected."""
+    done = {} if memo is None else memo
+    leaves = frozenset(changes) if all(key in key.free for key in changes) else None
+
+    def visit(current: Expr) -> Expr:
+        if current in changes:
+            return changes[current]
+        if not current.args or (leaves is not None and leaves.isdisjoint(current.free)):
+            return current
+        if current not in done:
+            if current.op in BINDERS:
+                done[current] = visit_binder(current)
+            else:
+                done[current] = algebra.rebuild(current, [visit(arg) for arg in current.args])
+        return done[current]
+
+    def visit_binder(current: Expr) -> Expr:
+        kind, bound = current.attr
+        inner = {old: new for old, new in changes.items() if bound not in old.free and old.free <= current.free}
+        incoming = NOTHING.union(*[new.free for new in inner.values()])
+        if bound in incoming:
+            inner[bound] = bound = fresh_index(bound.attr, incoming | current.free)
+        shared = done if len(inner) == len(changes) and bound is current.attr[1] else {}
+        rest = [replace(arg, inner, shared) for arg in current.args[2:]]
+        return node(current.op, rest[-1].dtype, (visit(current.args[0]), visit(current.args[1]), *rest), (kind, bound))
+
+    return visit(root) if changes else root
+
+
+_limits: list[int] = []
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Lifts Python's recursion limit, since a chain of definitions makes an expression as deep as the spec is long."""
+    with _lock:
+        _limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(1_000_000)
+    try:
+        yield
+    finally:
+        with _lock:
+            sys.setrecursionlimit(_limits.pop())

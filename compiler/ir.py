@@ -1,0 +1,223 @@
+"""The index IR: what one variant of a kernel computes, with helpers and definitions inlined.
+
+A Program is a list of stores and loops. A Store writes `value` to `tensor[subscripts]` for every point of its domain
+at which `guard` holds. Expressions (see `expr`) are functions of the domain's indices.
+
+A load of an argument sees the value that it had on entry. A load of scratch sees what was last stored, and no store
+reads the scratch that it writes. Each update of a recurrence's state is a store to a scratch tensor of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from deg.compiler import algebra
+from deg.compiler.algebra import apply, select
+from deg.compiler.dtypes import DTYPES, FLOATS, I32_MAX, I32_MIN
+from deg.compiler.expr import Expr, const, index, node, size, walk
+
+Domain = dict[Expr, Expr]
+"""Indices, outermost first, each with the extent that it ranges over from 0."""
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that is compiled into a kernel. The sets hold names of parameters."""
+
+    sizes: tuple[tuple[str, int], ...] = ()
+    """The dimensions that are neither batch nor dynamic."""
+    types: tuple[tuple[str, str], ...] = ()
+    """Type variables and `dtype` parameters."""
+    absent: frozenset[str] = frozenset()
+    """Optional inputs that are not given, and optional outputs that are not wanted."""
+    aliased: frozenset[str] = frozenset()
+    """Outputs that are the very input that they reuse. The program then knows only the input's name."""
+    strided: frozenset[str] = frozenset()
+    """Tensors whose outer strides are run-time values. The others are dense."""
+    int64: frozenset[str] = frozenset()
+    """i32 tensors that are held as int64 (Triton only)."""
+    even: frozenset[str] = frozenset()
+    """Dynamic dimensions, among `Spec.alignable`, that are multiples of 8."""
+    pieces: tuple[tuple[str, int], ...] = ()
+    """Buffers that are too large for one binding, each with its count of bindings (shaders only)."""
+    wide: bool = False
+    """Whether offsets need 64 bits (Triton only)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[Expr, ...]
+    role: str
+    """in, out, inout, scratch or state."""
+    strided: bool = False
+    fill: Expr | None = None
+    """What an absent input reads as."""
+    packed: tuple[str, Expr] | None = None
+    """For a tensor that shares a buffer: that buffer's name, and the offset of its first element."""
+
+    @property
+    def buffer(self) -> str:
+        return self.packed[0] if self.packed else self.name
+
+    @property
+    def is_argument(self) -> bool:
+        return self.role in ("in", "out", "inout")
+
+    @property
+    def grain(self) -> int:
+        """A count of elements, 16 bytes at most, that divides the tensor's address and each of its outer strides."""
+        return min(self.shape[-1].multiple, VECTOR_BYTES // DTYPES[self.dtype].size)
+
+    def stride(self, axis: int, dtype: str = "i32") -> Expr:
+        if self.strided and axis < len(self.shape) - 1:
+            return algebra.convert(size(f"{self.name}.stride{axis}"), dtype) * self.grain
+        return algebra.product(algebra.convert(extent, dtype) for extent in self.shape[axis + 1 :])
+
+    def read(self, subscripts: Sequence[Expr]) -> Expr:
+        """An element, in the type that it is computed in."""
+        return algebra.widen(node("load", self.dtype, tuple(subscripts), self))
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    tensor: Tensor
+    subscripts: tuple[Expr, ...]
+    value: Expr
+    """In the tensor's own type."""
+    domain: Domain
+    guard: Expr = field(default_factory=lambda: const(True))
+    text: str = ""
+    """The line of the spec, for comments."""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value, self.guard, *self.subscripts)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs its body for `index` from 0 up to `extent`, in order."""
+
+    index: Expr
+    extent: Expr
+    body: tuple[Statement, ...]
+    text: str = ""
+
+
+Statement = Store | Loop
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    variant: Variant
+    tensors: dict[str, Tensor]
+    """The arguments that are present, as they are stored: a u4 tensor is a u8 tensor of half the width."""
+    body: tuple[Statement, ...]
+    asserts: tuple[tuple[Expr, str], ...]
+    """Conditions on sizes and scalars, with their text."""
+    labels: dict[Expr, str]
+    """The spec's names for expressions."""
+    typical: dict[str, int]
+    batch: str | None
+    trusted: frozenset[Expr]
+    """Loads of a reused input through an index tensor, which the caller promises stay in their own row."""
+    text: str = ""
+
+
+def stores_in(body: Iterable[Statement]) -> Iterator[Store]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from stores_in(statement.body)
+        else:
+            yield statement
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Expr]:
+    return [found for found in walk(roots) if found.op == "load"]
+
+
+def whole_domain(tensor: Tensor) -> Domain:
+    return {index(f"i.{axis}"): extent for axis, extent in enumerate(tensor.shape)}
+
+
+def copy(source: Tensor, target: Tensor) -> Store:
+    domain = whole_domain(target)
+    value = node("load", source.dtype, tuple(domain), source)
+    return Store(target, tuple(domain), value, domain, text=f"{target.name} = {source.name}")
+
+
+def identity(kind: str, dtype: str) -> Expr:
+    """The result of a sum, max or min over nothing."""
+    far = {"max": -math.inf, "min": math.inf} if dtype in FLOATS else {"max": I32_MIN, "min": I32_MAX}
+    return const(far.get(kind, 0), dtype)
+
+
+def combine(kind: str, a: Expr, b: Expr) -> Expr:
+    return apply("add" if kind == "sum" else kind, a, b)
+
+
+def reduction(kind: str, bound: Expr, low: Expr, high: Expr, body: Expr) -> Expr:
+    return node("reduce", body.dtype, (low, high, body), (kind, bound))
+
+
+def segment(bound: Expr, low: Expr, high: Expr, score: Expr, value: Expr) -> Expr:
+    return node("segment", value.dtype, (low, high, score, value), ("attend", bound))
+
+
+def attend(base: Expr, segments: Sequence[Expr]) -> Expr:
+    return node("attend", segments[0].dtype, (base, *segments), "value")
+
+
+def log_sum_exp(attention: Expr) -> Expr:
+    """The log-sum-exp of an attend's scores."""
+    base, *segments = attention.args
+    bare = [segment(part.attr[1], *part.args[:3], const(0, attention.dtype)) for part in segments]
+    return node("attend", attention.dtype, (base, *bare), "lse")
+
+
+Clause = tuple[Expr, Expr, Expr]
+"""An index, and the low and high end of its range."""
+
+
+def softmax_mean(base: Expr, parts: Sequence[tuple[Sequence[Clause], Expr, Expr]]) -> tuple[Expr, Expr]:
+    """An attend and its log-sum-exp as plain reductions. A part is the clauses, score and value of a segment."""
+
+    def over_all(kind: str, bodies: Iterable[Expr]) -> Expr:
+        total = identity(kind, "f32")
+        for (clauses, _, _), body in zip(parts, bodies, strict=True):
+            for bound, low, high in reversed(clauses):
+                body = reduction(kind, bound, low, high, body)
+            total = combine(kind, total, body)
+        return total
+
+    log2_base = apply("log2", base)
+    top = over_all("max", [score for _, score, _ in parts])
+    present = [score > -math.inf for _, score, _ in parts]
+    weights = [apply("exp2", (score - top) * log2_base) for _, score, _ in parts]
+    mass = over_all("sum", [select(there, weight, 0) for there, weight in zip(present, weights, strict=True)])
+    weighted = [select(there, weight * part[2], 0) for there, weight, part in zip(present, weights, parts, strict=True)]
+    return normalise(top, mass, over_all("sum", weighted), log2_base)
+
+
+def normalise(top: Expr, mass: Expr, total: Expr, log2_base: Expr) -> tuple[Expr, Expr]:
+    """The mean and the log-sum-exp, from the top score, the sum of weights and the weighted sum."""
+    some = top > -math.inf
+    safe = select(some, mass, 1)
+    lse = select(some, top + apply("quick_div", apply("log2", safe), log2_base), -math.inf)
+    return total * apply("quick_div", 1, safe), lse
+
+
+def expand_attend(attention: Expr) -> Expr:
+    parts = []
+    for part in attention.args[1:]:
+        low, high, score, value = part.args
+        single = part.attr[1] not in score.free | value.free and (high - low) is const(1)
+        parts.append(([] if single else [(part.attr[1], low, high)], score, value))
+    return softmax_mean(attention.args[0], parts)[attention.attr == "lse"]

@@ -1,0 +1,1 @@
+"""Schedules: each turns stores of the index IR into a tile kernel."""

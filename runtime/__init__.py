@@ -1,0 +1,1 @@
+"""Argument binding, dispatch, arrays, graphs and one driver a backend."""

@@ -1,0 +1,1 @@
+"""The kernel library: `.deg` files, which `deg.ops` loads."""

@@ -1,0 +1,1 @@
+"""Jinja templates: the syntax of each target."""

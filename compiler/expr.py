@@ -22,6 +22,7 @@ Besides the elementwise operations of `operations`, `op` is one of:
     lane      attr: an Axis. Counts along it.
     var       attr: a Var
     fetch     attr: the Tensor; args: offset, mask
+    window    attr: a matrix; args: the first row and column of a block of it, and the lanes along each
 """
 
 from __future__ import annotations

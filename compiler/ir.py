@@ -10,7 +10,7 @@ reads the scratch that it writes. Each update of a recurrence's state is a store
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from deg.compiler import algebra
@@ -137,6 +137,18 @@ def stores_in(body: Iterable[Statement]) -> Iterator[Store]:
             yield from stores_in(statement.body)
         else:
             yield statement
+
+
+def map_store(store: Store, change: Callable[[Expr], Expr]) -> Store:
+    value, guard, *subscripts = [change(part) for part in store.expressions]
+    return Store(store.tensor, tuple(subscripts), value, store.domain, guard, store.text)
+
+
+def map_body(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
+    return tuple(
+        Loop(one.index, one.extent, map_body(one.body, change), one.text) if isinstance(one, Loop) else map_store(one, change)
+        for one in body
+    )
 
 
 def loads_in(roots: Iterable[Expr]) -> list[Expr]:

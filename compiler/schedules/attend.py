@@ -1,0 +1,315 @@
+"""The attend schedule: tiled online softmax, which never holds the matrix of scores.
+
+The rows of a tile are queries that may share their keys. Which of them do is found on the device, in *rounds*: each
+round takes the rows whose selectors agree and whose ranges touch, and reads the union of their keys once.
+
+Keys are summed in chunks of a fixed size, anchored on the spec's own index, and the chunks are merged from the left.
+The *serial* form does that in registers. The *parallel* form gives each chunk a workgroup and a slot in scratch, and
+merges in a second pass. Both do the same arithmetic, so decoding gives the bits of prefill.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from deg.compiler import ir
+from deg.compiler.algebra import all_of, apply, ceil_div, convert, equal, maximum, minimum, select
+from deg.compiler.bounds import capacity
+from deg.compiler.dtypes import I32_MAX
+from deg.compiler.expr import Expr, const, static
+from deg.compiler.facts import LARGEST_SIZE
+from deg.compiler.ir import Domain, Store, Tensor
+from deg.compiler.plan import Branch, Step
+from deg.compiler.schedules.attention_form import Attention, Segment
+from deg.compiler.schedules.contract import matrix_note
+from deg.compiler.schedules.emit import (
+    Context,
+    Emitter,
+    Hazard,
+    Place,
+    Scope,
+    extent_of,
+    operand_type,
+    overwritten_reads,
+    ranges_of,
+    zeroed,
+)
+from deg.compiler.schedules.products import Product
+from deg.compiler.schedules.softmax import ABSENT, State, finite, weight
+from deg.compiler.schedules.tiles import AttendShape, AttendTile, RowsShape
+from deg.compiler.tile import Axis, Kernel, axes_of, side_by_side
+
+_MOST_SCRATCH = 2**27  # bytes; beyond this the serial form runs, which needs none
+_MERGED_AT_ONCE = 4  # slots whose loads are in flight together
+
+
+@dataclass(frozen=True)
+class _Slots:
+    """The partial states of one segment."""
+
+    count: Expr
+    statistics: Tensor
+    totals: Tensor
+
+
+def schedule(stores: Sequence[Store], attention: Attention, context: Context) -> Step:
+    for store, _ in overwritten_reads(stores):
+        raise Hazard(store.tensor)
+    ranged = [one for one in attention.segments if not one.is_single]
+    depths = max(([static(p.ends[1] - p.ends[0]) for p in one.products] for one in ranged), key=len)
+    sides = [side for one in ranged for product in one.products for side in (product.left, product.right)]
+    width = extent_of(attention.columns)
+    dtype = operand_type([*sides, *(one.value for one in ranged)])
+    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype))
+
+    slots = []
+    for one in ranged:
+        keys = maximum(capacity(one.node, ranges_of(attention.rows)) or const(1), 1)
+        aligned = one.low is const(0)
+        count = ceil_div(keys, tiles.split) if aligned else select(keys > 1, ceil_div(keys, tiles.split) + 1, 1)
+        shape = [count, *attention.rows.values()]
+        statistics = context.new_scratch("statistics", "f32", [*shape, const(2)])
+        slots.append(_Slots(count, statistics, context.new_scratch("totals", "f32", [*shape, width])))
+
+    serial = _Attend(context, attention, tiles.serial, tiles.split, dtype).serial(stores, ranged)
+    merge = _Attend(context, attention, tiles.serial, tiles.split, dtype).merge(stores, slots)
+    parts: list[list[Step]] = []
+    sharing = [extent_of({n: e for n, e in attention.rows.items() if n not in one.own}) for one in ranged]
+    fewest = sharing[0]
+    for count in sharing[1:]:
+        fewest = minimum(fewest, count)
+    by_tile = [
+        [_Attend(context, attention, tile, tiles.split, dtype).parallel(*pair) for pair in zip(ranged, slots, strict=True)]
+        for tile in tiles.parallel
+    ]
+    if len(by_tile) == 1:
+        parts.append([side_by_side(by_tile[0])])
+    else:
+        for number, count in enumerate(sharing):
+            guards = [const(True) if tile.most_rows is None else count <= tile.most_rows for tile in tiles.parallel]
+            parts.append([Branch(tuple((guard, (kernels[number],)) for guard, kernels in zip(guards, by_tile, strict=True)))])
+
+    rows = convert(extent_of(attention.rows), "f32")
+    scratch = rows * convert(sum((one.count for one in slots), const(0)), "f32") * convert(width + 2, "f32") * 4.0
+    idle = (serial.groups < context.target.cores) | (fewest * 2 <= tiles.serial.rows.size)
+    small = scratch <= float(min(_MOST_SCRATCH, context.target.binding_bytes))
+    return Branch(((idle & small, (*[step for part in parts for step in part], merge)), (const(True), (serial,))))
+
+
+@dataclass(frozen=True)
+class _Round:
+    scope: Scope
+    """For keys and values, in which the indices and selectors that pick them have one value."""
+    low: Expr
+    high: Expr
+    """Each row's range, which is empty for a row that sits this round out."""
+    first: Expr
+    end: Expr
+    """The union of the ranges, which has no gap."""
+    common_first: Expr
+    common_end: Expr
+    """The keys that every row sees."""
+
+
+class _Attend(Emitter):
+    def __init__(self, context: Context, attention: Attention, tile: AttendTile, split: int, dtype: str) -> None:
+        super().__init__(context)
+        self.attention, self.tile, self.chunk, self.dtype = attention, tile, split, dtype
+        self.row_axis, self.column_axis = tile.rows, tile.columns
+        self.scope: Scope = {}
+        self.row_ok = self.first_column = const(True)
+        self.column = Place(const(0), const(True), const(0), const(1))
+        self.log2_base = const(1.0)
+
+    def start(self, own: frozenset[Expr], slots: Expr) -> tuple[Expr, Expr]:
+        """Places the rows and columns. Gives the number of groups, and this one's slot."""
+        rows, columns = self.attention.rows, self.attention.columns
+        outer: Domain = {one: extent for one, extent in rows.items() if one in own}
+        inner: Domain = {one: extent for one, extent in rows.items() if one not in own}
+        tiles = ceil_div(extent_of(inner), self.row_axis.size)
+        chunks = maximum(ceil_div(extent_of(columns), self.column_axis.size), 1)
+        # Later queries have more keys when attention is causal, so their tiles go first.
+        slot, tile, which, chunk = self.group_digits([slots, tiles, extent_of(outer), chunks])
+        placed, self.row_ok = self.along(self.row_axis, inner, (tiles - 1 - tile) * self.row_axis.size)
+        first = self.let("first_column", chunk * self.column_axis.size, natural=True)
+        along, column_ok = self.along(self.column_axis, columns, first)
+        self.column = Place(first + self.column_axis.lane, column_ok, const(0), extent_of(columns))
+        placed |= self.place(outer, which, const(True))
+        self.scope = {one: placed[one] for one in rows} | along
+        self.first_column = equal(chunk, 0)
+        self.log2_base = apply("log2", self.value(self.attention.node.args[0], self.scope))
+        return slots * tiles * extent_of(outer) * chunks, slot
+
+    def done(self, groups: Expr, form: str) -> Kernel:
+        tile = self.tile
+        sizes = f"{tile.rows.size} queries x {tile.keys.size} keys x {tile.columns.size} columns"
+        notes = (f"tile: {sizes}, {tile.threads} threads; {form}", matrix_note(self.dtype, self.context, tile.round_weights))
+        return self.kernel("attend", groups, tile.threads, stages=tile.stages, options=tile.options, notes=notes)
+
+    def serial(self, stores: Sequence[Store], segments: Sequence[Segment]) -> Kernel:
+        own = frozenset.intersection(*[one.own for one in segments])
+        groups, _ = self.start(own, const(1))
+        merged = State.empty(self, "merged_", self.row_axis, self.column_axis)
+        for segment in segments:
+            span = capacity(segment.node, ranges_of(self.attention.rows))
+            with self.rounds(segment, own) as this:
+                with self.loop("chunk", self.floor(this.first, self.chunk), this.end, self.chunk, span) as chunk:
+                    state = State.empty(self, "", self.row_axis, self.column_axis)
+                    self.blocks_of(segment, this, state, chunk, chunk + self.chunk, span and minimum(span, self.chunk))
+                    merged.merge(self, state, self.log2_base)
+        self.conclude(stores, merged)
+        return self.done(groups, f"chunks of {self.chunk} keys in turn")
+
+    def parallel(self, segment: Segment, slots: _Slots) -> Kernel:
+        groups, slot = self.start(segment.own, slots.count)
+        state = State.empty(self, "", self.row_axis, self.column_axis)
+        span = capacity(segment.node, ranges_of(self.attention.rows))
+        with self.rounds(segment, segment.own) as this:
+            chunk = self.let("chunk", self.floor(this.first, self.chunk) + slot * self.chunk)
+            # Only a range that runs off its tensors has more chunks than slots; the last slot takes those too.
+            end = select(slot < slots.count - 1, chunk + self.chunk, LARGEST_SIZE)
+            self.blocks_of(segment, this, state, chunk, end, span and minimum(span, self.chunk))
+        at = [slot, *(self.scope[one].value for one in self.attention.rows)]
+        for number, value in enumerate((state.top, state.mass)):
+            self.put(slots.statistics, [*at, const(number)], value, self.row_ok & self.first_column)
+        wanted = all_of([self.row_ok, self.column.valid, state.top > ABSENT])
+        self.put(slots.totals, [*at, self.column.value], state.total, wanted)
+        return self.done(groups, f"a workgroup for each chunk of {self.chunk} keys")
+
+    def merge(self, stores: Sequence[Store], slots: Sequence[_Slots]) -> Kernel:
+        tile = self.context.tiler.rows(RowsShape(static(extent_of(self.attention.columns)), False, 2, urgent=True))
+        self.row_axis, self.column_axis = tile.rows, tile.lanes
+        groups, _ = self.start(frozenset(), const(1))
+        merged = State.empty(self, "merged_", self.row_axis, self.column_axis)
+        rows = [self.scope[one].value for one in self.attention.rows]
+        for one in slots:
+            with self.loop("slot", 0, one.count, _MERGED_AT_ONCE) as first:
+                states = []
+                for slot in (first + number for number in range(_MERGED_AT_ONCE)):
+                    there = self.row_ok & (slot < one.count)
+                    top, mass = (self.fetch(one.statistics, [slot, *rows, const(n)], there) for n in range(2))
+                    top = select(slot < one.count, top, ABSENT)
+                    filled = all_of([there, self.column.valid, top > ABSENT])
+                    states.append(State(top, mass, self.fetch(one.totals, [slot, *rows, self.column.value], filled)))
+                for part in [state.mass for state in states] + [state.total for state in states]:
+                    self.add("keep", None, [part])
+                for state in states:
+                    merged.merge(self, state, self.log2_base)
+        self.conclude(stores, merged)
+        return self.kernel("merge", groups, tile.threads, notes=("merges the chunks' states from the left",))
+
+    def conclude(self, stores: Sequence[Store], state: State) -> None:
+        scope, node = self.scope, self.attention.node
+        for segment in self.attention.segments:
+            if segment.is_single:
+                score = self.value(segment.score, scope)
+                value = select(score > ABSENT, self.value(segment.value, scope), 0)
+                state.merge(self, State(score, const(1.0), value), self.log2_base)
+        mean, lse = ir.normalise(state.top, state.mass, state.total, self.log2_base)
+        self.remember(ir.log_sum_exp(node), scope, lse)
+        if node.attr == "value":
+            self.remember(node, scope, mean)
+        for store in stores:
+            per_row = store.domain.keys().isdisjoint(self.attention.columns)
+            self.store([store], scope, self.row_ok & (self.first_column if per_row else self.column.valid))
+
+    @staticmethod
+    def floor(value: Expr, step: int) -> Expr:
+        return value // step * step
+
+    def least(self, name: str, value: Expr, among: Expr) -> Expr:
+        return self.fold(name, "min", select(among, value, value.high)) if axes_of(value) else value
+
+    def greatest(self, name: str, value: Expr, among: Expr) -> Expr:
+        return self.fold(name, "max", select(among, value, value.low)) if axes_of(value) else value
+
+    @contextlib.contextmanager
+    def rounds(self, segment: Segment, uniform: frozenset[Expr]) -> Iterator[_Round]:
+        scope, rows = self.scope, self.row_axis
+        self.hoist([segment.score, segment.value], [segment.key], scope)
+        low = self.let("low", maximum(self.value(segment.low, scope), -LARGEST_SIZE))
+        high = self.let("high", minimum(self.value(segment.high, scope), LARGEST_SIZE))
+        pickers = [one for one in scope if one in segment.own - uniform] + list(segment.selectors)
+        picks = [self.let("selector", self.value(one, scope)) for one in pickers]
+        active = self.row_ok & (low < high)
+
+        def any_of(rows_wanted: Expr) -> Expr:
+            return self.fold("any", "max", convert(rows_wanted, "i32")) > 0
+
+        several = bool(axes_of(low, *picks))
+        waiting = self.variable("waiting", active, [rows]) if several else active
+        more = self.variable("more", any_of(waiting))
+        with self.block("while" if several else "if", None, [more]):
+            active, shared = waiting, dict(scope)
+            chosen = {}
+            for picker, pick in zip(pickers, picks, strict=True):
+                chosen[picker] = self.least("chosen", pick, active)
+                active = self.let("active", active & equal(pick, chosen[picker]))
+            for one, place in scope.items():
+                if one in self.attention.rows and one not in uniform:  # a place of its own keeps the two uses apart
+                    shared[one] = Place(chosen.get(one, place.value), const(True), place.low, place.high)
+            for selector in segment.selectors:
+                self.remember(selector, shared, chosen[selector])
+            first = self.let("first", self.least("first", low, active))
+            if axes_of(low):
+                active = self.let("active", active & (low <= self.greatest("reach", high, active & equal(low, first))))
+            mine = self.let("my_high", select(active, high, low)) if several else high
+            end = self.let("end", self.greatest("end", high, active))
+            common = self.greatest("common_first", low, self.row_ok), self.least("common_end", mine, self.row_ok)
+            yield _Round(shared, low, mine, first, end, *common)
+            if several:
+                self.set(waiting, waiting & ~active)
+                self.set(more, any_of(waiting))
+
+    def blocks_of(self, segment: Segment, this: _Round, state: State, low: Expr, high: Expr, span: Expr | None) -> None:
+        """Takes a round's keys from `low` to `high` into `state`, a block at a time."""
+        tile, keys = self.tile, self.tile.keys
+        first, end = maximum(low, self.floor(this.first, keys.size)), minimum(high, this.end)
+        with self.block("if", None, [first < end]):
+            for product, axis in zip(segment.products, tile.depths, strict=False):
+                if tile.stage_queries and (static(product.ends[1] - product.ends[0]) or I32_MAX) <= axis.size:
+                    query = self.operand(product.left, product, axis, const(0), self.scope)
+                    self.add("stage", None, [query], (self.row_axis, axis))
+            with self.loop("block", first, end, keys.size, span, prefetch=True) as block:
+                key = self.named(segment.key.attr, block + keys.lane)
+                inside = self.named("key_ok", (key >= this.first) & (key < this.end))
+                place = Place(key, inside, segment.low, segment.high)
+                scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: place}
+                for product, axis in zip(segment.products, tile.depths, strict=False):
+                    dots = self.dots(product, axis, shared) * self.value(product.outside, scope)
+                    self.remember(product.reduction, scope, dots)
+                score = self.variable("score", self.value(segment.score, scope), [self.row_axis, keys])
+                with self.block("if", None, [(block < this.common_first) | (block + keys.size > this.common_end)]):
+                    self.set(score, select((key >= this.low) & (key < this.high), score, ABSENT))
+                if segment.score.op == "select" and const(ABSENT) in segment.score.args:
+                    # A filter: a key that no row keeps may hold NaN, which a weight of 0 would not hide.
+                    kept = select(self.row_ok, score, ABSENT)
+                    inside = inside & (self.fold("best", "max", kept, [self.row_axis]) > ABSENT)
+                self.absorb(state, score, zeroed(self.value(segment.value, shared), inside))
+
+    def operand(self, side: Expr, product: Product, axis: Axis, first: Expr, scope: Scope) -> Expr:
+        low, high = (self.value(end, scope) for end in product.ends)
+        at = first + axis.lane
+        inside = const(True) if (static(high - low) or 1) % axis.size == 0 else at < high - low
+        place = Place(self.named(product.bound.attr, low + at), inside, *product.ends)
+        return convert(zeroed(self.value(side, scope | {product.bound: place}), inside), self.dtype)
+
+    def dots(self, product: Product, axis: Axis, shared: Scope) -> Expr:
+        total = self.variable("dots", const(0.0), [self.row_axis, self.tile.keys])
+        with self.loop("first_d", 0, self.value(product.ends[1] - product.ends[0], shared), axis.size) as first:
+            query = self.operand(product.left, product, axis, first, self.scope)
+            self.dot(total, query, self.operand(product.right, product, axis, first, shared), axis)
+        return total
+
+    def absorb(self, state: State, score: Expr, values: Expr) -> None:
+        keys = self.tile.keys
+        top = self.let("new_top", maximum(state.top, self.fold("block_top", "max", score, [keys])))
+        base = self.let("base", finite(top))
+        decay = self.let("decay", weight(state.top, base, self.log2_base))
+        weights = self.let("weights", weight(score, base, self.log2_base))
+        self.set(state.mass, apply("fma", state.mass, decay, self.fold("block_mass", "sum", weights, [keys])))
+        self.set(state.top, top)
+        weights = convert(weights, self.dtype) if self.tile.round_weights else weights
+        self.dot(state.total, weights, convert(values, self.dtype), keys, decay)

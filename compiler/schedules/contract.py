@@ -1,0 +1,202 @@
+"""The contract schedule: sums of products whose factors each lack an index of the output, as a tiled GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from deg.compiler import host, ir
+from deg.compiler.algebra import apply, ceil_div, convert, maximum, minimum
+from deg.compiler.bounds import capacity
+from deg.compiler.expr import Expr, const, fresh_index, node, replace, static
+from deg.compiler.ir import Domain, Store
+from deg.compiler.plan import Branch, Step
+from deg.compiler.schedules import rows
+from deg.compiler.schedules.emit import (
+    Context,
+    Emitter,
+    Place,
+    Scope,
+    check_in_place,
+    extent_of,
+    operand_type,
+    plus,
+    ranges_of,
+    zeroed,
+)
+from deg.compiler.schedules.products import Product, separate
+from deg.compiler.schedules.tiles import ContractShape, ContractTile
+from deg.compiler.tile import Kernel
+
+_BAND = 8  # row tiles that go through the columns together, so that both operands stay in cache
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The part that each index of the output plays. Sums with equal layouts share one pass."""
+
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+    ends: tuple[Expr, Expr]
+
+
+def match(reduction: Expr, domain: Domain) -> tuple[Layout, Product] | None:
+    if reduction.free != set(domain):
+        return None
+    for column in reversed(domain):
+        found = separate(reduction, lambda factor, column=column: column in factor.free)  # type: ignore[misc]
+        if found is None:
+            continue
+        left = tuple(one for one in domain if one in found.left.free and one not in found.right.free)
+        right = tuple(one for one in domain if one in found.right.free and one not in found.left.free)
+        batch = tuple(one for one in domain if one not in (*left, *right))
+        if left and right and found.ends[0].free | found.ends[1].free <= set(batch):
+            return Layout(batch, left, right, found.ends), found
+    return None
+
+
+def _is_plain(operand: Expr, bound: Expr, side: Sequence[Expr]) -> bool:
+    load = operand.args[0] if operand.op == "convert" else operand
+    return load.op == "load" and load.args == (*side, bound) and len(side) == 1 and load.attr.fill is None
+
+
+def schedule(stores: Sequence[Store], context: Context, may_split: bool = True) -> list[Step]:
+    domain = stores[0].domain
+    heavy = rows.outermost_heavy([part for store in stores for part in store.expressions])
+    matches = [found for one in heavy if (found := match(one, domain))]
+    layout = matches[0][0]
+    products = [product for other, product in matches if other == layout]
+    low, high = layout.ends
+    plain = low is const(0) and all(
+        _is_plain(one.left, one.bound, layout.rows) and _is_plain(one.right, one.bound, layout.columns) for one in products
+    )
+    row_count, column_count = (extent_of({one: domain[one] for one in side}) for side in (layout.rows, layout.columns))
+    shape = ContractShape(
+        columns=context.typical(column_count),
+        depth=static(high - low),
+        typical_rows=context.typical(row_count) if context.program.typical else None,
+        dtype=operand_type(side for one in products for side in (one.left, one.right)),
+        products=len(products),
+        plain=plain,
+    )
+    if may_split and (splits := context.tiler.splits(shape)) > 1:
+        return _split(stores, products, splits, context)
+    in_place = check_in_place(stores, domain, [], context.program)
+    choices = []
+    for tile in context.tiler.contract(shape):
+        kernel = _Contract(context, domain, layout, tile, shape.dtype).build(stores, products, in_place)
+        guard = const(True) if tile.most_rows is None else row_count <= tile.most_rows
+        choices += [(guard, (kernel,))] * (guard is not const(False))
+        if guard is const(True):
+            break
+    return [Branch(tuple(choices))] if len(choices) > 1 else [*choices[0][1]]
+
+
+def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, context: Context) -> list[Step]:
+    """Sums equal parts of the range side by side, and adds them up from the left in a second pass."""
+    domain = stores[0].domain
+    part = fresh_index("part", [*domain, *(one.bound for one in products)])
+    wider = {part: const(splits)} | domain
+    partial, totals = [], {}
+    for one in products:
+        low, high = one.ends
+        length = (high - low) // splits
+        body = replace(one.reduction.args[2], {one.bound: low + part * length + one.bound})
+        sums = context.new_scratch("partial", "f32", wider.values())
+        value = ir.reduction("sum", one.bound, const(0), length, body)
+        partial.append(Store(sums, tuple(wider), value, wider, text=f"one of {splits} parts of the sum"))
+        totals[one.reduction] = reduce(lambda a, b: a + b, [sums.read([const(n), *domain]) for n in range(splits)])
+    final = [ir.map_store(store, lambda value: replace(value, totals)) for store in stores]
+    return [*schedule(partial, context, may_split=False), rows.schedule(final, context)]
+
+
+class _Contract(Emitter):
+    def __init__(self, context: Context, domain: Domain, layout: Layout, tile: ContractTile, dtype: str) -> None:
+        super().__init__(context)
+        self.domain, self.layout, self.tile, self.dtype = domain, layout, tile, dtype
+        self.batch, self.rows, self.columns = (
+            {one: domain[one] for one in side} for side in (layout.batch, layout.rows, layout.columns)
+        )
+        self.row_tiles = ceil_div(extent_of(self.rows), tile.rows.size)
+        self.column_tiles = ceil_div(extent_of(self.columns), tile.columns.size)
+        self.firsts: dict[str, Expr] = {}
+
+    def build(self, stores: Sequence[Store], products: Sequence[Product], in_place: bool) -> Kernel:
+        tile = self.tile
+        groups = tiles = extent_of(self.batch) * self.row_tiles * self.column_tiles
+        if tile.resident:
+            groups = minimum(tiles, tile.resident)
+            with self.loop("tile", self.group_digits([groups])[0], tiles, tile.resident, prefetch=True) as number:
+                self.one_tile(number, stores, products, in_place)
+        else:
+            self.one_tile(self.group_digits([groups])[0], stores, products, in_place)
+        sizes = f"{tile.rows.size} x {tile.columns.size} x {tile.depth.size * max(tile.run, 1)}"
+        notes = (f"tile: {sizes}, {tile.threads} threads", self.units())
+        return self.kernel("contract", groups, tile.threads, stages=tile.stages, options=tile.options, notes=notes)
+
+    def units(self) -> str:
+        if self.tile.run:
+            return "no matrix units: `typical` asks for few rows, so lanes run along the sum"
+        return matrix_note(self.dtype, self.context, "matrix" in self.tile.options)
+
+    def one_tile(self, number: Expr, stores: Sequence[Store], products: Sequence[Product], in_place: bool) -> None:
+        tile = self.tile
+        batch = const(0)
+        if self.batch:
+            batch, number = self.split(number, [extent_of(self.batch), self.row_tiles * self.column_tiles])
+        if tile.most_rows is not None and tile.most_rows <= tile.rows.size:
+            row_tile, column_tile = const(0), number
+        else:
+            band, within = self.split(number, [const(0), self.column_tiles * _BAND])
+            height = self.named("band_height", minimum(self.row_tiles - band * _BAND, _BAND))
+            column_tile, row_in_band = self.split(within, [const(0), height])
+            row_tile = band * _BAND + row_in_band
+        scope = self.place(self.batch, batch, const(True))
+        for axis, side, at in ((tile.rows, self.rows, row_tile), (tile.columns, self.columns, column_tile)):
+            self.firsts[axis.name] = self.let(f"first_{axis.name}", at * axis.size, natural=True)
+            scope |= self.along(axis, side, self.firsts[axis.name])[0]
+
+        low, high = (self.value(end, scope) for end in self.layout.ends)
+        count = self.layout.ends[1] - self.layout.ends[0]
+        count = count if host.is_host(count) else maximum(high, low) - low
+        axes = [tile.rows, tile.columns, tile.depth] if tile.run else [tile.rows, tile.columns]
+        totals = [self.variable("total", const(0.0), axes) for _ in products]
+        step = tile.depth.size * max(tile.run, 1)
+        span = capacity(products[0].reduction, ranges_of(self.domain))
+        with self.loop("first_k", 0, count, step, span, prefetch=not tile.run and not tile.resident) as first:
+            for offset in range(max(tile.run, 1)):
+                at = first + tile.depth.lane * max(tile.run, 1) + offset
+                inside = const(True) if (static(count) or count.multiple) % step == 0 else at < count
+                place = Place(self.named("k", low + at), inside, *self.layout.ends)
+                for total, one in zip(totals, products, strict=True):
+                    self.accumulate(total, one, scope | {one.bound: place}, first)
+        for total, one in zip(totals, products, strict=True):
+            total = self.fold("sum", "sum", total, [tile.depth]) if tile.run else total
+            self.remember(one.reduction, scope, total * self.value(one.outside, scope))
+        self.store(stores, scope, barrier=in_place)
+
+    def accumulate(self, total: Expr, product: Product, scope: Scope, first: Expr) -> None:
+        tile, inside = self.tile, scope[product.bound].valid
+        if tile.windows:
+            left, right = (
+                node("window", self.dtype, (self.firsts[axis.name], first, axis.lane, tile.depth.lane), side.args[0].attr)
+                for side, axis in ((product.left, tile.rows), (product.right, tile.columns))
+            )
+            self.dot(total, left, right, tile.depth)
+            return
+        left, right = (zeroed(self.value(side, scope), inside) for side in (product.left, product.right))
+        if tile.run:
+            self.set(total, plus(total, apply("mul", left, right)))
+        else:
+            self.dot(total, convert(left, self.dtype), convert(right, self.dtype), tile.depth)
+
+
+def matrix_note(dtype: str, context: Context, cooperative: bool) -> str:
+    """Why a product does or does not run on matrix units."""
+    if dtype == "f32":
+        return "no matrix units: they need both factors to be values of one 16-bit type; round them with `T(...)`"
+    if context.target.is_shader and not cooperative:
+        return f"no matrix units: this target offers none for {dtype}"
+    return f"matrix units: both factors are {dtype}"

@@ -1,0 +1,340 @@
+"""Turns expressions of the index IR into tile code. Every schedule uses this for its operands and epilogues.
+
+Bounds checks, masks and addresses are made here and nowhere else. Any reduction can be emitted: along a free axis
+that the schedule offers, or else as a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deg.compiler import host, ir
+from deg.compiler.algebra import all_of, apply, conjuncts, convert, maximum, minimum, product, rebuild, select
+from deg.compiler.bounds import Ranges, capacity, never_negative
+from deg.compiler.dtypes import FLOATS, HALVES
+from deg.compiler.errors import BackendError
+from deg.compiler.expr import Expr, const, node, size, static, walk
+from deg.compiler.facts import LARGEST_SIZE
+from deg.compiler.ir import Domain, Program, Store, Tensor
+from deg.compiler.operations import UNARY_FLOAT
+from deg.compiler.schedules.tiles import Tiler
+from deg.compiler.target import Target
+from deg.compiler.tile import GROUP, Axis, Builder, Kernel, axes_of
+
+UNROLLED = 8
+"""A reduction of up to this many terms is written out."""
+
+
+@dataclass(frozen=True)
+class Context:
+    program: Program
+    target: Target
+    tiler: Tiler
+    scratch: dict[str, Tensor]
+
+    def new_scratch(self, name: str, dtype: str, shape: Iterable[Expr]) -> Tensor:
+        unique = f"{name}.s{len(self.scratch)}"
+        self.scratch[unique] = Tensor(unique, dtype, tuple(shape) or (const(1),), "scratch")
+        return self.scratch[unique]
+
+    def typical(self, extent: Expr) -> int | None:
+        known = self.program.typical
+        return host.evaluate(extent, known) if all(host.name_of(n) in known for n in host.inputs([extent])) else None
+
+
+class Hazard(Exception):
+    """A pass would read part of this tensor after some workgroup had overwritten it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where an index is in a tile. Wherever `valid` holds, `value` lies in the range from `low` to `high`."""
+
+    value: Expr
+    valid: Expr
+    low: Expr
+    high: Expr
+
+
+Scope = dict[Expr, Place]
+
+
+def ranges_of(domain: Domain) -> dict[Expr, tuple[Expr, Expr]]:
+    return {one: (const(0), extent) for one, extent in domain.items()}
+
+
+def scope_ranges(scope: Scope) -> Ranges:
+    return {one: (place.low, place.high) for one, place in scope.items()}
+
+
+def extent_of(domain: Domain) -> Expr:
+    return product(maximum(extent, 0) for extent in domain.values())
+
+
+def narrow_types(value: Expr) -> set[str]:
+    """The 16-bit types that hold this value exactly."""
+    match value.op, value.args:
+        case "const", _:
+            return {half for half in HALVES if convert(convert(value, "f32"), half).attr == value.attr}
+        case _ if value.dtype == "bool" or (value.dtype == "i32" and value.low >= -256 and value.high <= 256):
+            return set(HALVES)
+        case "convert", (source,) if value.dtype == "f32":
+            return {source.dtype} if source.dtype in HALVES else set() if source.dtype == "f64" else narrow_types(source)
+        case ("select", (_, *parts)) | ("neg" | "abs" | "min" | "max", parts) if value.dtype == "f32":
+            return set.intersection(*[narrow_types(part) for part in parts])
+        case "mul", (a, b) if any(one.op == "convert" and one.args[0].dtype == "bool" for one in (a, b)):
+            return narrow_types(a) & narrow_types(b)
+    return set()
+
+
+def operand_type(operands: Iterable[Expr]) -> str:
+    return min(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")
+
+
+def zeroed(value: Expr, valid: Expr) -> Expr:
+    """`value` where `valid` holds, and else 0. A masked fetch is that already."""
+    source = value
+    while source.op == "convert":
+        source = source.args[0]
+    if source.op == "fetch" and {*conjuncts(valid)} <= {*conjuncts(source.args[1]), const(True)}:
+        return value
+    return select(valid, value, const(0, value.dtype))
+
+
+def plus(a: Expr, b: Expr) -> Expr:
+    """A sum, fused with a product where there is one. Fusing is decided here so that no driver decides it."""
+    if a.dtype == b.dtype and a.dtype in FLOATS:
+        for one, other in ((b, a), (a, b)):
+            if one.op == "mul":
+                return apply("fma", *one.args, other)
+    return a + b
+
+
+class Emitter(Builder):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context = context
+        self.known: dict[Any, tuple[Expr, list[Any]]] = {}
+        """Each value emitted so far, with the block in which it is valid."""
+        self.joined: dict[tuple[Expr, Expr, Expr], Expr] = {}
+        """(quotient, remainder, divisor) of each count that has been taken apart."""
+        self.counts: list[Expr] = []
+
+    def kernel(self, schedule: str, groups: Expr, threads: int, **rest: Any) -> Kernel:
+        name = self.context.program.name
+        return Kernel(name, schedule, self.finish(), groups, threads, self.labels, tuple(self.counts), **rest)
+
+    def split(self, count: Expr, extents: Sequence[Expr]) -> list[Expr]:
+        """The digits of `count`, the slowest first. The first extent is not needed."""
+        digits = []
+        for extent in reversed(extents[1:]):
+            rest, digit = apply("quot", count, extent), apply("rem", count, extent)
+            self.joined[rest, digit, extent] = count
+            digits.append(digit)
+            count = rest
+        return [count, *reversed(digits)][: len(extents)]
+
+    def group_digits(self, extents: Sequence[Expr]) -> list[Expr]:
+        return self.split(self.let("group", GROUP, natural=True), extents)
+
+    def place(self, domain: Domain, count: Expr, valid: Expr) -> Scope:
+        """Places the indices of `domain`, flattened, at `count`."""
+        digits = self.split(count, list(domain.values()))
+        return {
+            one: Place(self.named(one.attr, digit), valid, const(0), extent)
+            for (one, extent), digit in zip(domain.items(), digits, strict=True)
+        }
+
+    def along(self, axis: Axis, domain: Domain, first: Expr) -> tuple[Scope, Expr]:
+        """Places the indices of `domain`, flattened, on an axis that starts at `first`. Also gives the axis's mask."""
+        total = extent_of(domain)
+        self.counts.append(total)
+        count = self.let(f"first_{axis.name}", first, natural=True) + axis.lane
+        whole = (static(total) or total.multiple) % axis.size == 0 and static(total) != 0
+        valid = const(True) if whole else self.named(f"{axis.name}_ok", count < total)
+        scope = self.place(domain, count, valid)
+        self.named(axis.name, count)
+        return scope, valid
+
+    def valid(self, indices: Iterable[Expr], scope: Scope) -> Expr:
+        wanted = set(indices)
+        return all_of(place.valid for one, place in scope.items() if one in wanted)
+
+    def remember(self, value: Expr, scope: Scope, result: Expr) -> Expr:
+        self.known[value, *[scope[one] for one in value.free]] = result, self.blocks[-1]
+        if label := self.context.program.labels.get(value):
+            self.labels.setdefault(result, label)
+        return result
+
+    def value(self, value: Expr, scope: Scope) -> Expr:
+        if not value.args:
+            return scope[value].value if value.op == "index" else value
+        known = self.known.get((value, *[scope[one] for one in value.free]))
+        if known and any(block is known[1] for block in self.blocks):
+            return known[0]
+        if value.dtype == "f64" and not self.context.target.f64:
+            device = "WebGPU" if self.context.target.language == "wgsl" else "this device"
+            raise BackendError(f"{self.context.program.name} computes in f64 here, and {device} has no f64; use f32")
+        return self.remember(value, scope, self.compute(value, scope))
+
+    def compute(self, value: Expr, scope: Scope) -> Expr:
+        match value.op:
+            case "load":
+                return self.load(value.attr, value.args, scope)
+            case "reduce":
+                return self.reduce(value, scope)
+            case "attend":
+                return self.value(ir.expand_attend(value), scope)
+        args = [self.value(arg, scope) for arg in value.args]
+        if value.op == "add":
+            return plus(*args)
+        if value.dtype == "f64" and value.op in (*UNARY_FLOAT, "pow") and value.op != "sqrt":
+            return convert(apply(value.op, *[convert(arg, "f32") for arg in args]), "f64")  # GLSL has no others in f64
+        return rebuild(value, args)
+
+    def load(self, tensor: Tensor, subscripts: Sequence[Expr], scope: Scope) -> Expr:
+        at, inside = self.locate(tensor, subscripts, scope)
+        if tensor.fill is not None:
+            return select(inside, tensor.fill, const(0, tensor.dtype))
+        mask = all_of([self.valid((one for subscript in subscripts for one in subscript.free), scope), inside])
+        return self.fetch(tensor, at, mask)
+
+    def fetch(self, tensor: Tensor, at: Sequence[Expr], mask: Expr) -> Expr:
+        if mask is const(False):
+            return const(0, tensor.dtype)
+        return self.named(tensor.name, node("fetch", tensor.dtype, (self.offset(tensor, at), mask), tensor))
+
+    def locate(self, tensor: Tensor, subscripts: Sequence[Expr], scope: Scope) -> tuple[list[Expr], Expr]:
+        """The subscripts' values, and the checks of their range that cannot be done without."""
+        at, checks, ranges = [self.value(subscript, scope) for subscript in subscripts], [], scope_ranges(scope)
+        for subscript, value, extent in zip(subscripts, at, tensor.shape, strict=True):
+            if not never_negative(subscript, ranges):
+                checks.append(value >= 0)
+            if not never_negative(extent - 1 - subscript, ranges) or not self._cannot_wrap(subscript, ranges):
+                checks.append(value < extent)
+        return at, all_of(checks)
+
+    @staticmethod
+    def _cannot_wrap(subscript: Expr, ranges: Ranges) -> bool:
+        """A sum that is below an extent as a true integer could still wrap from below, unless it is not negative."""
+        return subscript.op not in ("add", "sub", "mul") or never_negative(subscript + 2**30, ranges)
+
+    def offset(self, tensor: Tensor, at: Sequence[Expr]) -> Expr:
+        dtype = "i64" if self.context.program.variant.wide else "i32"
+        runs: list[tuple[Expr, int]] = []
+        for axis, value in enumerate(at):
+            whole = self.joined.get((runs[-1][0], value, tensor.shape[axis])) if runs and not tensor.strided else None
+            runs[len(runs) - bool(whole) :] = [(whole or value, axis)]
+        total = tensor.packed[1] if tensor.packed else const(0, dtype)
+        if tensor.is_argument and self.context.target.is_shader:
+            total = size(f"{tensor.name}.offset") * tensor.grain
+        for value, axis in runs:
+            total += convert(value, dtype) * tensor.stride(axis, dtype)
+        return total
+
+    def put(self, tensor: Tensor, at: Sequence[Expr], value: Expr, mask: Expr) -> None:
+        if mask is not const(False):
+            self.add("put", None, [self.offset(tensor, at), value, mask], tensor)
+
+    def store(self, stores: Sequence[Store], scope: Scope, also: Expr | None = None, barrier: bool = False) -> None:
+        """Carries out stores where `also` holds. With `barrier`, all their reads come before any of their writes."""
+        ready = []
+        for store in stores:
+            self.add("comment", attr=store.text)
+            value, guard = self.value(store.value, scope), self.value(store.guard, scope)
+            at, inside = self.locate(store.tensor, store.subscripts, scope)
+            mask = all_of([self.valid(store.domain, scope), inside, guard, also or const(True)])
+            ready.append((store.tensor, at, value, mask))
+            if barrier:
+                for part in (value, mask, self.offset(store.tensor, at)):
+                    self.add("keep", None, [part])
+            else:
+                self.put(*ready.pop())
+        if barrier:
+            self.add("barrier")
+        for one in ready:
+            self.put(*one)
+
+    def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
+        """The axis along which to take a reduction, if the schedule has one to offer."""
+        return None
+
+    def is_free(self, axis: Axis, value: Expr, scope: Scope) -> bool:
+        return not any(axis.lane in scope[one].value.free | scope[one].valid.free for one in value.free)
+
+    def hoist(self, roots: Iterable[Expr], bound: Iterable[Expr], scope: Scope) -> None:
+        """Emits, ahead of a loop, the reductions in it that do not depend on the loop's indices."""
+        outer = scope.keys() - set(bound)
+        for found in walk(roots, lambda one: one.heavy and not (one.op in ("reduce", "attend") and one.free <= outer)):
+            if found.op in ("reduce", "attend") and found.free <= outer:
+                self.value(found, scope)
+
+    def reduce(self, reduction: Expr, scope: Scope) -> Expr:
+        (kind, bound), (low, high, body) = reduction.attr, reduction.args
+        self.hoist([body], [bound], scope)
+        start, usable = self.value(low, scope), self.valid(low.free | high.free, scope)
+        count = high - low
+        if count.op != "const":
+            count = select(usable, maximum(self.value(high, scope), start) - start, 0)
+        neutral = ir.identity(kind, reduction.dtype)
+
+        def term(number: Expr, inside: Expr) -> Expr:
+            # Each row counts from its own start, so its terms meet the same lanes whatever its neighbours are.
+            place = Place(self.named(bound.attr, start + number), all_of([usable, inside]), low, high)
+            found = self.value(body, {one: scope[one] for one in scope if one is not bound} | {bound: place})
+            return zeroed(found, inside) if kind == "sum" else select(inside, found, neutral)
+
+        def combine(total: Expr, more: Expr) -> Expr:
+            return plus(total, more) if kind == "sum" else apply(kind, total, more)
+
+        axis, known = self.axis_for(reduction, scope), static(count)
+        if axis and known is not None and known <= axis.size:
+            return self.fold(kind, kind, term(axis.lane, axis.lane < count), [axis])
+        if known is not None and known <= UNROLLED:
+            total = neutral
+            for number in range(known):
+                total = combine(total, term(const(number), const(True)))
+            return total
+        lanes = [axis] if axis else []
+        varying = [part for one in reduction.free for part in (scope[one].value, scope[one].valid)]
+        total = self.variable(kind, neutral, [*axes_of(*varying), *lanes])
+        most = minimum(self.fold("longest", "max", count), LARGEST_SIZE)
+        span = capacity(reduction, scope_ranges(scope))
+        with self.loop(bound.attr, 0, most, axis.size if axis else 1, span) as first:
+            number = first + axis.lane if axis else first
+            always = not axes_of(count) and (not axis or (known or 1) % axis.size == 0)
+            self.set(total, combine(total, term(number, const(True) if always else number < count)))
+        return self.fold(kind, kind, total, lanes) if axis else total
+
+
+def overwritten_reads(stores: Sequence[Store]) -> list[tuple[Store, Expr]]:
+    """The loads, in these stores, of tensors that one of them writes: each with that store."""
+    writers = {store.tensor: store for store in stores}
+    loads = ir.loads_in(part for store in stores for part in store.expressions)
+    return [(writers[load.attr], load) for load in loads if load.attr in writers]
+
+
+def crossings(store: Store, load: Expr, domain: Domain, bound: set[Expr], program: Program) -> set[Expr]:
+    """The indices of `domain` along which `load` may read what another point of `store` writes."""
+    same = {
+        written
+        for axis, (written, read) in enumerate(zip(store.subscripts, load.args, strict=True))
+        if (read is written and read not in bound) or (axis == 0 and load in program.trusted)
+    }
+    return {one for one, extent in domain.items() if one not in same and static(extent) != 1}
+
+
+def check_in_place(stores: Sequence[Store], domain: Domain, whole: Iterable[Expr], program: Program) -> bool:
+    """Whether the stores update a tensor in place. Raises Hazard unless every crossing stays within one tile."""
+    pairs = overwritten_reads(stores)
+    binders = [one for one in walk(part for store in stores for part in store.expressions) if one.op in ("reduce", "segment")]
+    for store, load in pairs:
+        bound = {one.attr[1] for one in binders if one.attr[1] in domain and load in ir.loads_in([one])}
+        if not crossings(store, load, domain, bound, program) <= set(whole):
+            raise Hazard(store.tensor)
+    return bool(pairs)

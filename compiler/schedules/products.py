@@ -1,0 +1,56 @@
+"""Recognises sums of products, the shape that matrix units compute."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from deg.compiler.expr import Expr, const, static
+
+SHORTEST = 9
+"""A sum of fewer terms is cheaper written out."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """`outside * sum(left * right for bound in range(low, high))`."""
+
+    reduction: Expr
+    left: Expr
+    right: Expr
+    outside: Expr
+
+    @property
+    def bound(self) -> Expr:
+        return self.reduction.attr[1]
+
+    @property
+    def ends(self) -> tuple[Expr, Expr]:
+        return self.reduction.args[0], self.reduction.args[1]
+
+
+def factors_of(reduction: Expr) -> list[Expr]:
+    """The factors of a float sum's term; none for any other node."""
+    if reduction.op != "reduce" or reduction.attr[0] != "sum" or reduction.dtype != "f32":
+        return []
+    length = static(reduction.args[1] - reduction.args[0])
+    if length is not None and length < SHORTEST:
+        return []
+    found, pending = [], [reduction.args[2]]
+    while pending and len(found) + len(pending) <= 16:
+        term = pending.pop()
+        if term.op == "mul":
+            pending += reversed(term.args)
+        else:
+            found.append(term)
+    return [] if pending else found
+
+
+def separate(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product | None:
+    """Sorts the factors of a sum into two sides. Those that are the same for every term go outside."""
+    sides: tuple[list[Expr], ...] = ([], [], [])
+    for factor in factors_of(reduction):
+        sides[2 if reduction.attr[1] not in factor.free else is_right(factor)].append(factor)
+    if not (sides[0] and sides[1]):
+        return None
+    left, right, outside = (reduce(lambda a, b: a * b, side, const(1.0)) for side in sides)
+    return Product(reduction, left, right, outside)

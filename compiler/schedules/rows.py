@@ -1,0 +1,121 @@
+"""The rows schedule, which fits any store: a tile is some rows by some lanes.
+
+Lanes run along the last index, and reductions that do not depend on it run along the same lanes, so a row that fits is
+read once. Where each output has a long contiguous sum of its own, every index is a row and the lanes are the sum's.
+"""
+
+from collections.abc import Sequence
+
+from deg.compiler import ir
+from deg.compiler.algebra import ceil_div, equal, maximum, terms
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.expr import Expr, const, static, walk
+from deg.compiler.ir import Domain, Store
+from deg.compiler.schedules.emit import UNROLLED, Context, Emitter, Scope, check_in_place, extent_of
+from deg.compiler.schedules.tiles import RowsShape
+from deg.compiler.tile import Axis, Kernel
+
+
+def outermost_heavy(roots: Sequence[Expr]) -> list[Expr]:
+    """The reductions and attends that are not inside another."""
+    kinds = ("reduce", "attend")
+    return [found for found in walk(roots, lambda one: one.heavy and one.op not in kinds) if found.op in kinds]
+
+
+def _length(reduction: Expr) -> int | None:
+    return static(reduction.args[1] - reduction.args[0])
+
+
+def is_long(reduction: Expr) -> bool:
+    return _length(reduction) is None or (_length(reduction) or 0) > UNROLLED
+
+
+def _runs_along(one: Expr, subscripts: Sequence[Expr]) -> bool:
+    """Whether stepping an index steps through neighbouring memory."""
+    last = subscripts[-1]
+    return any(one in term.free and factor == 1 for term, factor in terms(last)[0].items() if term.op != "load")
+
+
+def _reductions(stores: Sequence[Store]) -> list[Expr]:
+    found = outermost_heavy([part for store in stores for part in store.expressions])
+    expanded = [ir.expand_attend(one) if one.op == "attend" else one for one in found]
+    return [one for one in walk(expanded, lambda one: one.heavy) if one.op == "reduce"]
+
+
+def column_of(stores: Sequence[Store]) -> Expr | None:
+    """The index that lanes run along; None if they are better spent on reductions."""
+    domain = max((store.domain for store in stores), key=len)
+    if not domain:
+        return None
+    column = list(domain)[-1]
+    for reduction in _reductions(stores):
+        if column in reduction.free and is_long(reduction):
+            loads = [load for load in ir.loads_in([reduction]) if reduction.attr[1] in load.free]
+            if not any(_runs_along(column, load.args) for load in loads):
+                return None
+    return column
+
+
+class _Rows(Emitter):
+    lanes: Axis
+    width: int | None
+
+    def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
+        wanted = is_long(reduction) or _length(reduction) == self.width
+        return self.lanes if wanted and self.is_free(self.lanes, reduction, scope) else None
+
+
+def schedule(stores: Sequence[Store], context: Context) -> Kernel:
+    """The domains are the same, but that some may lack the last index."""
+    domain = max((store.domain for store in stores), key=len)
+    column = column_of(stores)
+    rows: Domain = {one: extent for one, extent in domain.items() if one is not column}
+    across = [one for one in _reductions(stores) if column not in one.free]
+    across = [one for one in across if is_long(one) or (column and one.args[1] - one.args[0] is domain[column])]
+    widths = [static(domain[column])] if column else [_length(one) for one in across] or [1]
+    widths += [_length(one) for one in across if column and _length(one) is not None]
+    width = None if None in widths else max(width or 1 for width in widths)
+
+    along = [column, *(one.attr[1] for one in across)]
+    accesses = [(load.attr, load.args) for load in ir.loads_in(part for one in stores for part in one.expressions)]
+    accesses += [(store.tensor, store.subscripts) for store in stores]
+    streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
+    element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
+    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes))
+
+    code = _Rows(context)
+    code.lanes, code.width = tile.lanes, width if across else None
+    chunks = maximum(ceil_div(maximum(domain[column], 0), tile.lanes.size), 1) if column else const(1)
+    fits = chunks is const(1)
+    whole = [column] if column and fits else []
+    in_place = check_in_place(stores, domain, whole, context.program)
+    looped = bool(across) and not fits
+    row_tiles = ceil_div(extent_of(rows), tile.rows.size)
+    row_tile, chunk = code.group_digits([row_tiles, const(1) if looped else chunks])
+    scope, _ = code.along(tile.rows, rows, row_tile * tile.rows.size)
+
+    def finish(first: Expr) -> None:
+        inner = scope | (code.along(tile.lanes, {column: domain[column]}, first)[0] if column else {})
+        if fits:
+            code.store(stores, inner, barrier=in_place)
+            return
+        code.store([store for store in stores if column in store.domain], inner, barrier=in_place)
+        with code.block("if", None, [equal(first, 0)]):
+            code.store([store for store in stores if column not in store.domain], scope)
+
+    if looped and column:
+        code.hoist([part for store in stores for part in store.expressions], [column], scope)
+        with code.loop("first", 0, chunks * tile.lanes.size, tile.lanes.size) as first:
+            finish(first)
+    else:
+        finish(chunk * tile.lanes.size)
+
+    notes = [f"tile: {tile.rows.size} rows x {tile.lanes.size} lanes, {tile.threads} threads"]
+    if looped:
+        notes.append("the row is longer than a tile, or of run-time length, so it is read once for each reduction")
+    if serial := [one for one in _reductions(stores) if one not in across and is_long(one)]:
+        notes.append(
+            f"the reduction over `{serial[0].attr[1].attr}` is a loop in each thread; matrix units need a sum of a "
+            "product whose factors each lack an index of the output, over a range that is the same for all of them"
+        )
+    return code.kernel("rows", row_tiles * (1 if looped else chunks), tile.threads, notes=tuple(notes))

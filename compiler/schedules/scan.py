@@ -1,0 +1,178 @@
+"""The scan schedule: a recurrence with its state in registers, from the first load to the last store.
+
+Axes of the states that an index joins form a *family*. The family that is summed over lies whole along one axis of
+the tile. The last of the others runs along the tile's columns, and each of the rest has workgroups of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from deg.compiler import ir
+from deg.compiler.algebra import all_of, ceil_div, equal, maximum
+from deg.compiler.expr import Expr, const, index, static, walk
+from deg.compiler.ir import Domain, Statement, Store, Tensor
+from deg.compiler.schedules.emit import Context, Emitter, Hazard, Place, Scope, extent_of, overwritten_reads
+from deg.compiler.schedules.tiles import ScanShape
+from deg.compiler.tile import Axis, Kernel
+
+_LONGEST_INNER = 1024
+
+Slot = tuple[str, int]
+"""An axis of a state, whatever its version."""
+
+
+class Unfit(Exception):
+    """The recurrence cannot stay in one workgroup's registers. The message says why."""
+
+
+def _slots(tensor: Tensor) -> list[Slot]:
+    return [(tensor.name.rsplit(".", 1)[0], axis) for axis in range(len(tensor.shape))]
+
+
+def state_loads(roots: Sequence[Expr]) -> list[Expr]:
+    return [load for load in ir.loads_in(roots) if load.attr.role == "state"]
+
+
+def _uses(store: Store) -> list[tuple[Expr, Slot, Expr]]:
+    """Each subscript of a state in this store, with its slot and extent."""
+    accesses = [(load.attr, load.args) for load in state_loads(store.expressions)]
+    accesses += [(store.tensor, store.subscripts)] * (store.tensor.role == "state")
+    return [use for tensor, at in accesses for use in zip(at, _slots(tensor), tensor.shape, strict=True)]
+
+
+class _Scan(Emitter):
+    def __init__(self, body: Sequence[Statement], context: Context) -> None:
+        super().__init__(context)
+        self.family: dict[Slot, Slot] = {}
+        self.registers: dict[Tensor, Expr] = {}
+        extents: dict[Slot, Expr] = {}
+        summed = []
+        for store in ir.stores_in(body):
+            uses, first = _uses(store), {}
+            if not uses:
+                raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
+            for subscript, slot, extent in uses:
+                if subscript.op != "index":
+                    raise Unfit("the state is read at a computed position")
+                extents[slot] = extent
+                self.family[self.root(slot)] = self.root(first.setdefault(subscript, slot))
+                summed += [slot] * (subscript not in store.domain)
+            if any(store.domain.get(subscript, extent) is not extent for subscript, _, extent in uses):
+                raise Unfit("an index ranges over only part of the state")
+        if any(extent is not extents[self.root(slot)] for slot, extent in extents.items()):
+            raise Unfit("states of different extents share an index")
+        if len(inner := {self.root(slot) for slot in summed}) > 1:
+            raise Unfit("more than one axis of the state is summed over")
+        self.inner = next(iter(inner), None)
+        length = static(extents[self.inner]) if self.inner else 1
+        if not length or length > _LONGEST_INNER:
+            raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
+        widest = max((store.tensor for store in ir.stores_in(body) if store.tensor.role == "state"), key=lambda t: len(t.shape))
+        order = list(dict.fromkeys(self.root(slot) for slot in [*_slots(widest), *extents]))
+        free = [slot for slot in order if slot != self.inner]
+        column = next((slot for slot in map(self.root, reversed(_slots(widest))) if slot != self.inner), None)
+        names = {self.root(slot): one.attr for store in ir.stores_in(body) for one, slot, _ in _uses(store) if "." not in one.attr}
+        self.keys = {slot: index(f"{names.get(slot, 's')}.{number}") for number, slot in enumerate(order)}
+
+        def domain(slots: Sequence[Slot | None]) -> Domain:
+            return {self.keys[slot]: extents[slot] for slot in slots if slot}
+
+        outer, columns = domain([slot for slot in free if slot != column]), domain([column])
+        inner_last = self.root(_slots(widest)[-1]) == self.inner
+        self.tile = tile = context.tiler.scan(ScanShape(length, static(extent_of(columns)), inner_last))
+        chunks = ceil_div(extent_of(columns), tile.columns.size)
+        which, chunk = self.group_digits([extent_of(outer), chunks])
+        self.groups = extent_of(outer) * chunks
+        self.places = self.place(outer, which, const(True))
+        self.places |= self.along(tile.columns, columns, chunk * tile.columns.size)[0]
+        self.places |= self.along(tile.inner, domain([self.inner]), const(0))[0]
+        self.length = length
+        # Where a store lacks a family, every workgroup along it has the same value, and the first stores it.
+        self.leads = {key: equal(self.places[key].value, 0) for key in outer} | dict.fromkeys(columns, equal(chunk, 0))
+
+    def root(self, slot: Slot) -> Slot:
+        while self.family.get(slot, slot) != slot:
+            slot = self.family[slot]
+        return slot
+
+    def place_of(self, slot: Slot) -> Place:
+        return self.places[self.keys[self.root(slot)]]
+
+    def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
+        whole = reduction.args[0] is const(0) and static(reduction.args[1]) == self.length
+        return self.tile.inner if whole and self.inner and self.is_free(self.tile.inner, reduction, scope) else None
+
+    def load(self, tensor: Tensor, subscripts: Sequence[Expr], scope: Scope) -> Expr:
+        if tensor.role != "state":
+            return super().load(tensor, subscripts, scope)
+        if any(scope[one].value is not self.place_of(slot).value for one, slot in zip(subscripts, _slots(tensor), strict=True)):
+            raise Unfit("one element of the state needs others along the same axis")
+        if tensor not in self.registers:
+            raise Unfit("its state comes from an earlier pass")
+        return self.registers[tensor]
+
+    def statements(self, body: Sequence[Statement], steps: Scope, in_place: set[Tensor]) -> None:
+        for statement in body:
+            if isinstance(statement, Store):
+                self.one_store(statement, steps, statement.tensor in in_place)
+                continue
+            self.add("comment", attr=statement.text)
+            with self.loop(statement.index.attr, 0, maximum(statement.extent, 0), prefetch=True) as step:
+                place = Place(step, const(True), const(0), statement.extent)
+                self.statements(statement.body, steps | {statement.index: place}, in_place)
+
+    def one_store(self, store: Store, steps: Scope, in_place: bool) -> None:
+        families = {one: self.root(slot) for one, slot, _ in _uses(store) if one in store.domain}
+        if len(set(families.values())) < len(families):
+            raise Unfit("one element of the state needs others along the same axis")
+        scope = steps | {one: self.place_of(slot) for one, slot in families.items()}
+        if store.tensor.role == "state":
+            self.add("comment", attr=store.text)
+            value = self.value(store.value, scope)
+            if store.tensor in self.registers:
+                self.set(self.registers[store.tensor], value)
+            else:
+                axes = [leaf.attr for one in store.domain for leaf in scope[one].value.free if leaf.op == "lane"]
+                self.registers[store.tensor] = self.variable(store.tensor.name.rsplit(".", 1)[0], value, axes)
+            return
+        present = {self.keys[slot] for slot in families.values()}
+        with contextlib.ExitStack() as loops:
+            for one, extent in store.domain.items():
+                if one not in scope:
+                    scope[one] = Place(loops.enter_context(self.loop(one.attr, 0, extent)), const(True), const(0), extent)
+            self.store([store], scope, all_of(lead for key, lead in self.leads.items() if key not in present), in_place)
+
+
+def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
+    """A tensor may be read into the state before the loop, and stored from the same elements after it."""
+    stores = list(ir.stores_in(body))
+    if len({one.tensor for one in stores if one.tensor.role != "state"}) < sum(one.tensor.role != "state" for one in stores):
+        raise Unfit("an output is stored twice")
+    found = set()
+    for writer, load in overwritten_reads(stores):
+        if writer.tensor.role == "state":
+            continue
+        readers = [one for one in stores if load in walk(one.expressions)]
+        sources = [one.attr for one in state_loads([writer.value]) if one.args == writer.subscripts]
+        for reader in readers:
+            at = (reader.subscripts[0], *load.args[1:]) if load in context.program.trusted else load.args
+            direct = reader in body and writer in body and stores.index(reader) < stores.index(writer)
+            same = reader.tensor.role == "state" and at == reader.subscripts and not reader.value.heavy
+            widest = len(at) == max(len(one.tensor.shape) for one in stores if one.tensor.role == "state")
+            if not (direct and same and widest and _slots(reader.tensor) in map(_slots, sources)):
+                raise Hazard(writer.tensor)
+        found.add(writer.tensor)
+    return found
+
+
+def schedule(body: Sequence[Statement], context: Context) -> Kernel:
+    """`body` runs from the first statement that touches a state to the last."""
+    if not any(store.tensor.role == "state" for store in ir.stores_in(body)):
+        raise Unfit("it carries no state")
+    code = _Scan(body, context)
+    code.statements(body, {}, _check_in_place(body, context))
+    tile = code.tile
+    note = f"state in registers: {tile.inner.size} x {tile.columns.size} a workgroup, {tile.threads} threads"
+    return code.kernel("scan", code.groups, tile.threads, stages=tile.stages, notes=(note,))

@@ -1,0 +1,48 @@
+"""The running state of an online softmax, and the one way in which two states are merged."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from deg.compiler.algebra import apply, maximum, select
+from deg.compiler.expr import Expr, const
+from deg.compiler.tile import Axis, Builder
+
+ABSENT = -math.inf
+
+
+@dataclass(frozen=True)
+class State:
+    top: Expr
+    """The highest score so far."""
+    mass: Expr
+    """The sum of the weights, each relative to `top`."""
+    total: Expr
+    """The weighted sum of the values."""
+
+    @staticmethod
+    def empty(code: Builder, prefix: str, rows: Axis, columns: Axis) -> State:
+        return State(
+            code.variable(f"{prefix}top", const(ABSENT), [rows]),
+            code.variable(f"{prefix}mass", const(0.0), [rows]),
+            code.variable(f"{prefix}total", const(0.0), [rows, columns]),
+        )
+
+    def merge(self, code: Builder, other: State, log2_base: Expr) -> None:
+        """Merging an empty state changes no bit, so it does not matter how many of them a schedule meets."""
+        top = code.let("merged_top", maximum(self.top, other.top))
+        mine, theirs = (code.let("share", weight(one.top, finite(top), log2_base)) for one in (self, other))
+        code.set(self.mass, apply("fma", self.mass, mine, other.mass * theirs))
+        code.set(self.total, apply("fma", self.total, mine, other.total * theirs))
+        code.set(self.top, top)
+
+
+def finite(top: Expr) -> Expr:
+    """Something safe to subtract while a row has seen no score."""
+    return select(top > ABSENT, top, 0)
+
+
+def weight(score: Expr, top: Expr, log2_base: Expr) -> Expr:
+    # Subtracting before scaling keeps large scores exact.
+    return apply("exp2", (score - top) * log2_base)

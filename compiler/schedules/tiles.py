@@ -1,0 +1,126 @@
+"""What schedules ask about tiles, and the answers' form. `backends.tiles` gives the answers for a device.
+
+A question holds compiled-in and typical sizes only, never a batch or dynamic size, so nothing in an answer can make
+the order of arithmetic follow them. Where an answer offers several tiles for the host to choose from by the number of
+rows, they all take each sum in one order.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from deg.compiler.tile import Axis
+
+
+@dataclass(frozen=True)
+class RowsShape:
+    width: int | None
+    """The extent that lanes run along; None if it is known only at run time."""
+    reduces: bool
+    """Whether lanes are reduced across. A row that fits in one tile is then read once."""
+    element_bytes: int
+    """Of the narrowest tensor that is read or written along the lanes."""
+    urgent: bool = False
+    """Whether the pass is short and waits on memory, so that it wants many small workgroups."""
+
+
+@dataclass(frozen=True)
+class RowsTile:
+    rows: Axis
+    lanes: Axis
+    threads: int
+
+
+@dataclass(frozen=True)
+class ContractShape:
+    columns: int | None
+    depth: int | None
+    typical_rows: int | None
+    dtype: str
+    """Of the operands."""
+    products: int
+    """The number of accumulators."""
+    plain: bool
+    """Whether each operand is one tensor, read as it is along the summed axis."""
+
+
+@dataclass(frozen=True)
+class ContractTile:
+    most_rows: int | None
+    """Used up to this many rows; None on the last."""
+    rows: Axis
+    columns: Axis
+    depth: Axis
+    threads: int
+    stages: int = 1
+    run: int = 0
+    """If not 0, the matrix-vector form: each lane of `depth` sums runs of this many terms, and lanes are folded last."""
+    windows: bool = False
+    """Whether operands are fetched as whole blocks, by Hopper's copy engine."""
+    resident: int = 0
+    """If not 0, this many workgroups stay on the device and take the tiles in turn."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AttendShape:
+    depths: tuple[int | None, ...]
+    """The length of each dot product in a score."""
+    width: int | None
+    """Of a value."""
+    dtype: str
+    """Of the operands, if all have one 16-bit type; else f32."""
+
+
+@dataclass(frozen=True)
+class AttendTile:
+    most_rows: int | None
+    rows: Axis
+    keys: Axis
+    depths: tuple[Axis, ...]
+    columns: Axis
+    threads: int
+    stages: int = 1
+    round_weights: bool = False
+    """Whether weights are rounded to the values' type, for matrix units."""
+    stage_queries: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AttendTiles:
+    split: int
+    """Keys are summed in chunks of this many, anchored at 0, and the chunks are merged from the left."""
+    parallel: tuple[AttendTile, ...]
+    """For a workgroup a chunk."""
+    serial: AttendTile
+    """For a workgroup that takes every chunk of its rows."""
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    inner: int
+    """The extent of the state's axis that is summed over; 1 if there is none."""
+    columns: int | None
+    inner_last: bool
+    """Whether the inner axis is the state's last."""
+
+
+@dataclass(frozen=True)
+class ScanTile:
+    inner: Axis
+    columns: Axis
+    threads: int
+    stages: int = 1
+
+
+class Tiler(Protocol):
+    def rows(self, shape: RowsShape) -> RowsTile: ...
+
+    def splits(self, shape: ContractShape) -> int:
+        """Into how many equal parts the sum is cut, to be added up in a second pass."""
+
+    def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]: ...
+
+    def attend(self, shape: AttendShape) -> AttendTiles: ...
+
+    def scan(self, shape: ScanShape) -> ScanTile: ...

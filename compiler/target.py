@@ -1,0 +1,45 @@
+"""What a device can do, as data. The defaults are WebGPU's default limits, which every device meets."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A product that Vulkan's cooperative matrices offer, with 16-bit operands and an f32 sum."""
+
+    dtype: str
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Target:
+    language: str
+    """triton, wgsl or glsl."""
+    name: str = ""
+    """The device's own name, which keys its tuning table."""
+    architecture: str = ""
+    """For Triton: sm_90, gfx942 and so on, or `interpreter`. Empty is any GPU."""
+    cores: int = 32
+    """Multiprocessors or compute units, or a guess."""
+    max_threads: int = 256
+    shared_bytes: int = 16384
+    max_buffers: int = 8
+    binding_bytes: int = 2**27
+    """A power of two. A larger buffer is bound in pieces of this size."""
+    subgroup: int = 0
+    """The least size that a subgroup can have, or 0 to use no subgroup operation."""
+    matrices: tuple[MatrixShape, ...] = ()
+    """If there are any, `subgroup` is the exact size."""
+    f64: bool = False
+    rounds_f16: bool = False
+    """Whether the shader builtin that packs f16 is known to round to nearest even. Neither API promises it."""
+    browser: bool = False
+    """Browsers require `enable subgroups;`, which wgpu refuses."""
+    loop_limit: int = 0
+    """If not 0, the device silently ends an invocation's loops after this many iterations in all."""
+
+    @property
+    def is_shader(self) -> bool:
+        return self.language != "triton"

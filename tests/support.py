@@ -1,0 +1,51 @@
+"""What the tests share: where things are, and kernels from text."""
+
+import shutil
+import tempfile
+import textwrap
+from functools import cache
+from pathlib import Path
+
+import deg
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.parser import load_specs, parse
+from deg.compiler.source import Source
+
+ROOT = Path(__file__).resolve().parent.parent
+SPECS = ROOT / "specs"
+
+SHADER_BACKENDS = ("vulkan", "webgpu")
+COMPILED_BACKENDS = ("triton", *SHADER_BACKENDS)
+BACKENDS = ("reference", *COMPILED_BACKENDS)
+
+F32, F16, BF16 = (DTYPES[name].numpy for name in ("f32", "f16", "bf16"))
+
+
+@cache
+def has_gpu():
+    """Whether torch sees a GPU. Importing it takes seconds, so that waits for a sign of a driver."""
+    if not (shutil.which("nvidia-smi") or any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd"))):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@cache
+def library():
+    """The library's checked specs, by name."""
+    return load_specs([SPECS])
+
+
+def parse_text(text, path="test.deg"):
+    """The checked specs in `text`, by name. It may be indented."""
+    return parse(Source(path, textwrap.dedent(text).lstrip("\n")))
+
+
+@cache
+def load_text(text):
+    """What `deg.load` gives for a file that holds `text`. It may be indented."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "test.deg")
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return deg.load(path)

@@ -15,3 +15,7 @@ class ArgumentError(Error):
 
 class BackendError(Error):
     """A backend is missing, cannot do what was asked, or failed."""
+
+
+class UnsupportedError(BackendError):
+    """A working backend refuses a valid call, for want of a feature or because of a limit."""

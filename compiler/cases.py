@@ -12,7 +12,7 @@ from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Variant
 from deg.compiler.source import suggest
 from deg.compiler.spec import Case, Spec
-from deg.compiler.translate import Translator, builtin_scope
+from deg.compiler.translate import Translator
 
 
 def variant_of(spec: Spec, case: Case) -> Variant:
@@ -26,7 +26,11 @@ def scalar_values(spec: Spec, values: host.Values) -> dict[str, Any]:
     found = dict(values)
     for name, parameter in spec.parameters.items():
         wanted = parameter.kind == "scalar" and name not in found
-        if wanted and parameter.default and all(host.name_of(leaf) in found for leaf in host.inputs([parameter.default])):
+        if (
+            wanted
+            and parameter.default
+            and all(host.name_of(leaf) in found for leaf in host.inputs([parameter.default]))
+        ):
             found[name] = host.evaluate(parameter.default, found)
     return found
 
@@ -41,8 +45,6 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
     for option in decorator.keywords:
         name = option.arg or ""
         parameter = spec.parameters.get(name)
-        if sum(other.arg == name for other in decorator.keywords) > 1:
-            raise fail(option, f"`{name}` is given twice", "Remove one.")
         if name in spec.dimensions:
             sizes[name] = _literal(spec, option.value, "i32")
             if not 0 <= sizes[name] <= LARGEST_SIZE:
@@ -59,9 +61,11 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
             tensors[name] = _nested(spec, option.value, parameter.type if parameter.type in DTYPES else "f32")
         elif name == "tolerance":
             tolerance = float(_literal(spec, option.value, "f32"))
+            if not tolerance >= 0:
+                raise fail(option.value, "a tolerance is a relative error", "Give a number from 0 up, such as 1e-3.")
         else:
             known = [*spec.dimensions, *spec.type_variables, *spec.parameters, "tolerance"]
-            mend = suggest(name, set(known) - {name}, "Name a dimension, a type, a scalar or an input.")
+            mend = suggest(name, known, "Name a dimension, a type, a scalar or an input.")
             raise fail(option, f"a case cannot set `{name}`", mend)
     sizes = _all_sizes(spec, decorator, sizes | scalars, tensors)
     for name, parameter in spec.parameters.items():
@@ -73,7 +77,7 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
 
 
 def _literal(spec: Spec, syntax: ast.expr, dtype: str) -> Any:
-    value = static(Translator(spec.source).number(syntax, builtin_scope()))
+    value = static(Translator(spec.source).number(syntax, spec.shared))
     limits = DTYPES[dtype].limits or (0, 1)
     if value is None or (dtype not in FLOATS and (isinstance(value, float) or not limits[0] <= value <= limits[1])):
         raise spec.source.error(syntax, f"this is not a value of type {dtype}", "Give a plain number that fits it.")

@@ -3,7 +3,7 @@
 import ast
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,59 +12,91 @@ from deg.compiler.algebra import conjuncts
 from deg.compiler.evaluate import run_statements
 from deg.compiler.expr import Expr, const, index, replace, walk
 from deg.compiler.ir import Loop, Statement, Store, Tensor
-from deg.compiler.source import suggest
+from deg.compiler.source import nearest
 from deg.compiler.spec import Parameter, Spec
 
-_LARGEST_TRIAL = 2**20
+_LARGEST_TRIAL = 2**21
+_GUESSES = (12, 768)  # sizes that most things divide, for a kernel with no case
+
+
+def ensure_stored(spec: Spec) -> None:
+    """Raises if an output has no store. A misspelt store reads as a definition, so that is looked for first."""
+    subscripted = [one for one in ast.walk(spec.syntax) if isinstance(one, ast.Subscript)]
+    assigned = {spec.source.quote(one.value): one.value for one in subscripted if isinstance(one.ctx, ast.Store)}
+    mentions = [one for one in ast.walk(spec.syntax) if isinstance(one, ast.Name)]
+    used = {one.id for one in mentions if one is not assigned.get(one.id)}
+    written = {name: parameter for name, parameter in spec.parameters.items() if parameter.is_written}
+    for name in (name for name in written if name not in assigned):
+        if near := nearest(name, assigned.keys() - used - written.keys()):
+            what = f"`{near}` is not an output, and `{name}` is never stored"
+            raise spec.source.error(assigned[near], what, f"Did you mean `{name}`?")
+        if written[name].kind == "out" or written.keys().isdisjoint(assigned):
+            mend = f"Add a line `{name}[...] = ...`."
+            raise spec.source.error(written[name].syntax, f"the output `{name}` is never stored", mend)
+
+
+def trial_sizes(spec: Spec, asserts: Sequence[tuple[Expr, str]]) -> list[dict[str, int]]:
+    """The sizes at which to look for an element that is never stored: the cases', or else guesses."""
+    candidates = [case.sizes for case in spec.cases] or [dict.fromkeys(spec.dimensions, guess) for guess in _GUESSES]
+    tests = [test for test, _ in asserts if not _depends_on_data(test)]
+    return [sizes for sizes in candidates if 0 not in sizes.values() and all(host.evaluate(t, sizes) for t in tests)]
 
 
 def ensure_covered(
-    spec: Spec, parameter: Parameter, tensor: Tensor, body: Sequence[Statement], asserts: Sequence[tuple[Expr, str]]
+    spec: Spec, parameter: Parameter, tensor: Tensor, body: Sequence[Statement], trials: Sequence[host.Values]
 ) -> list[Store]:
     """Raises if part of `tensor` is surely never stored. Where that hangs on the arguments, returns a zero fill."""
-    name = parameter.name
-    stores = [store for store in ir.stores_in(body) if store.tensor is tensor]
     if tensor.role == "inout" or const(0) in tensor.shape:
         return []
-    if not stores:
-        assigned = [one for one in ast.walk(spec.syntax) if isinstance(getattr(one, "ctx", None), ast.Store)]
-        names = [one.value.id for one in assigned if isinstance(one, ast.Subscript) and isinstance(one.value, ast.Name)]
-        near = suggest(name, names, "").replace("Did you mean", f"Should `{name}` stand in place of")
-        mend = near or f"Add a line `{name}[...] = ...`."
-        raise spec.source.error(parameter.syntax, f"the output `{name}` is never stored", mend)
-    steps = _loop_extents(body)
-    guards = [guard for store in stores if (guard := _guard_if_whole(store, steps)) is not None]
+    stores = list(_unrolled(body, tensor, {}))
+    guards = [guard for store in stores if (guard := _guard_if_whole(store)) is not None]
     if _always(guards):
         return []
+    covered: bool | None
     if any(_depends_on_data(store.guard) for store in stores):
-        missed = len(guards) == len(stores) == 1
+        covered = False if len(guards) == len(stores) == 1 else None
+    elif any(_depends_on_data(subscript) for store in stores for subscript in store.subscripts):
+        covered = None
     else:
-        scattered = any(_depends_on_data(subscript) for store in stores for subscript in store.subscripts)
-        missed = not scattered and _misses_in_trial(spec, tensor, stores, steps, asserts)
-    if missed:
+        covered = _covered_in_trials(spec, tensor, stores, trials)
+    if covered is False:
         mend = "Store a value for every element first, or make it `inout` to keep what it held."
-        raise spec.source.error(parameter.syntax, f"part of the output `{name}` is never stored", mend)
+        raise spec.source.error(parameter.syntax, f"part of the output `{parameter.name}` is never stored", mend)
     domain = ir.whole_domain(tensor)
-    return [Store(tensor, tuple(domain), const(0, tensor.dtype), domain, text=f"{name} = 0")]
+    fill = Store(tensor, tuple(domain), const(0, tensor.dtype), domain, text=f"{parameter.name} = 0")
+    return [] if covered else [fill]
 
 
-def _loop_extents(body: Sequence[Statement]) -> ir.Domain:
-    loops = [one for one in body if isinstance(one, Loop)]
-    return {step: n for loop in loops for step, n in {loop.index: loop.extent, **_loop_extents(loop.body)}.items()}
+def _unrolled(body: Sequence[Statement], tensor: Tensor, steps: ir.Domain) -> Iterator[Store]:
+    """The stores to `tensor`, each with the loops around it as part of its domain."""
+    for one in body:
+        if isinstance(one, Loop):
+            yield from _unrolled(one.body, tensor, steps | {one.index: one.extent})
+        elif one.tensor is tensor:
+            yield Store(tensor, one.subscripts, const(True), steps | one.domain, one.guard)
 
 
 def _depends_on_data(value: Expr) -> bool:
     return any(found.op in ("load", "scalar") for found in walk([value]))
 
 
-def _guard_if_whole(store: Store, steps: ir.Domain) -> Expr | None:
+def _sweeper(store: Store, axis: int) -> Expr | None:
+    """The index that takes a subscript over the whole of its axis, forwards or backwards."""
+    subscript, extent = store.subscripts[axis], store.tensor.shape[axis]
+    return next((one for one in (subscript, extent - 1 - subscript) if store.domain.get(one) is extent), None)
+
+
+def _guard_if_whole(store: Store) -> Expr | None:
     """For a store to every element, its guard in terms of the tensor's axes."""
-    extents, axes = steps | store.domain, {}
+    axes = {}
     for axis, (subscript, extent) in enumerate(zip(store.subscripts, store.tensor.shape, strict=True)):
-        if extents.get(subscript) is extent and subscript not in axes:
-            axes[subscript] = index(f"axis.{axis}")
+        if (sweeper := _sweeper(store, axis)) and sweeper not in axes:
+            place = index(f"axis.{axis}")
+            axes[sweeper] = place if sweeper is subscript else extent - 1 - place
         elif (subscript, extent) != (const(0), const(1)):
             return None
+    if any(extent.low < 1 for one, extent in store.domain.items() if one not in axes):
+        return None  # in a loop that may not run
     return replace(store.guard, axes)
 
 
@@ -80,21 +112,47 @@ def _always(guards: list[Expr]) -> bool:
     )
 
 
-def _misses_in_trial(
-    spec: Spec, tensor: Tensor, stores: list[Store], steps: ir.Domain, asserts: Sequence[tuple[Expr, str]]
-) -> bool:
-    """Runs the subscripts at the first case's sizes, or else at a size that most things divide."""
-    sizes = spec.cases[0].sizes if spec.cases else dict.fromkeys(spec.dimensions, 12)
-    extents = [*tensor.shape, *steps.values(), *(extent for store in stores for extent in store.domain.values())]
-    if any(map(_depends_on_data, extents)) or (not spec.cases and len(host.inputs(extents)) > len(tensor.shape)):
-        return False
-    if any(_depends_on_data(test) or not host.evaluate(test, sizes) for test, _ in asserts):
-        return False
-    marks = Tensor("marks", "bool", tensor.shape, "out")
-    trial = [Store(marks, store.subscripts, const(True), steps | store.domain, store.guard) for store in stores]
-    shapes = [[max(host.evaluate(n, sizes), 0) for n in one] for one in (marks.shape, *(s.domain.values() for s in trial))]
-    if max(map(math.prod, shapes)) > _LARGEST_TRIAL:
-        return False
+def _without_swept_axes(tensor: Tensor, stores: list[Store]) -> tuple[Tensor, list[Store]]:
+    """The same question with fewer axes: one that every store sweeps, whatever else it does, cannot matter."""
+
+    def swept(store: Store, axis: int) -> bool:
+        others = [store.guard, *store.subscripts[:axis], *store.subscripts[axis + 1 :]]
+        return (sweeper := _sweeper(store, axis)) is not None and all(sweeper not in other.free for other in others)
+
+    gone = [axis for axis in range(len(tensor.shape)) if all(swept(store, axis) for store in stores)]
+
+    def rest(items: tuple[Expr, ...], spare: int) -> tuple[Expr, ...]:
+        return (const(spare), *(item for axis, item in enumerate(items) if axis not in gone))
+
+    marks, smaller = Tensor("marks", "bool", rest(tensor.shape, 1), "out"), []
+    for store in stores:
+        sweepers = {_sweeper(store, axis) for axis in gone}
+        domain = {one: extent for one, extent in store.domain.items() if one not in sweepers}
+        smaller.append(Store(marks, rest(store.subscripts, 0), store.value, domain, store.guard))
+    return marks, smaller
+
+
+def _covered_in_trials(spec: Spec, tensor: Tensor, stores: list[Store], trials: Sequence[host.Values]) -> bool | None:
+    """Runs the subscripts. That settles it if their sizes are compiled in; else it can only find a miss."""
+    marks, stores = _without_swept_axes(tensor, stores)
+    extents = [*marks.shape, *(extent for store in stores for extent in store.domain.values())]
+    unknown = host.inputs([*extents, *(part for store in stores for part in store.expressions)])
+    if not unknown:
+        return _trial(marks, stores, {})
+    # Guesses cannot tell how the dimensions of different tensors are tied together.
+    if any(leaf.op == "scalar" for leaf in unknown) or not (
+        spec.cases or set(unknown) <= set(host.inputs(tensor.shape))
+    ):
+        return None
+    results = [_trial(marks, stores, sizes) for sizes in trials]
+    return False if False in results and (spec.cases or True not in results) else None
+
+
+def _trial(marks: Tensor, stores: list[Store], sizes: host.Values) -> bool | None:
+    extents = [marks.shape, *(store.domain.values() for store in stores)]
+    shapes = [[max(host.evaluate(extent, sizes), 0) for extent in shape] for shape in extents]
+    if sum(map(math.prod, shapes)) > _LARGEST_TRIAL or any(p.heavy for one in stores for p in one.expressions):
+        return None
     marked = np.zeros(shapes[0], bool)
-    run_statements(trial, {"marks": marked}, sizes)
-    return not marked.all()
+    run_statements(stores, {"marks": marked}, sizes)
+    return bool(marked.all())

@@ -5,17 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from deg.compiler import host, ir
-from deg.compiler.algebra import all_of, apply, convert, select
-from deg.compiler.coverage import ensure_covered
-from deg.compiler.dtypes import NAMED_TYPES, TENSOR_TYPES
+from deg.compiler.algebra import all_of, apply, convert, select, widen
+from deg.compiler.coverage import ensure_covered, ensure_stored, trial_sizes
+from deg.compiler.dtypes import FLOATS, NAMED_TYPES, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
 from deg.compiler.expr import Expr, const, deep_recursion, node, replace, size
 from deg.compiler.functions import BINARY, cast, truth
-from deg.compiler.helpers import define_shared, helper_of
+from deg.compiler.helpers import helper_of
 from deg.compiler.ir import Loop, Program, Statement, Store, Tensor, Variant
 from deg.compiler.source import suggest
 from deg.compiler.spec import Parameter, Spec
-from deg.compiler.translate import Builtin, Indexed, Scope, Translator, Type, without_docstring
+from deg.compiler.translate import (
+    Builtin,
+    Helper,
+    Indexed,
+    Scope,
+    Translator,
+    Type,
+    bare_index,
+    items_of,
+    without_docstring,
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class _Elaborator(Translator):
 
     def program(self) -> Program:
         spec, variant = self.spec, self.variant
-        block = _Block(define_shared(self, spec.shared).new_child())
+        block = _Block(spec.shared.new_child())
         block.scope.update({name: self.sizes.get(size(name), size(name)) for name in spec.dimensions})
         block.scope.update({name: Type(dtype) for name, dtype in self.types.items()})
         closing: list[Statement] = []
@@ -65,14 +75,17 @@ class _Elaborator(Translator):
             elif parameter.kind == "scalar":
                 block.scope[parameter.name] = node("scalar", parameter.type, (), parameter.name)
         self.statements(without_docstring(spec.syntax.body), block)
+        trials = []
+        if variant == Variant():  # the spec is being checked
+            ensure_stored(spec)
+            trials = trial_sizes(spec, self.asserts)
         for name, parameter in spec.parameters.items():
             if parameter.kind == "out" and name not in variant.absent:
-                block.body[:0] = ensure_covered(spec, parameter, self.targets[name][0], block.body, self.asserts)
+                block.body[:0] = ensure_covered(spec, parameter, self.targets[name][0], block.body, trials)
         dropped = {self.targets[name][0] for name in variant.absent if name in self.targets}
         body = _needed([*block.body, *closing], dropped)
         reused = {spec.parameters[name].reuses for name in variant.aliased}
-        loads = ir.loads_in(part for store in ir.stores_in(body) for part in store.expressions)
-        trusted = frozenset(load for load in loads if load.attr.name in reused and load.args[0].op in _GATHERS)
+        trusted = _gathered_rows(body, reused) if reused else frozenset()
         return Program(
             spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, spec.batch,
             trusted, spec.text,
@@ -100,7 +113,8 @@ class _Elaborator(Translator):
                 self.tensors[name] = tensor
 
         def read_nibble(at: Sequence[Expr]) -> Expr:
-            return apply("shr", tensor.read([*at[:-1], at[-1] // 2]), at[-1] % 2 * 4) & 15
+            nibble = apply("shr", tensor.read([*at[:-1], at[-1] // 2]), at[-1] % 2 * 4) & 15
+            return nibble if extents[-1].multiple > 1 else select(at[-1] < extents[-1], nibble, 0)
 
         read = read_nibble if dtype == "u4" else tensor.read
         block.scope[name] = Indexed(extents, None if parameter.kind == "out" else read)
@@ -144,7 +158,9 @@ class _Elaborator(Translator):
             case ast.AnnAssign(ast.Name(name), ast.Call(ast.Name("state"), [ast.Subscript() as form], []), None):
                 self.claim(line.target, name, scope)
                 self.declare_state(name, form, block)
-            case ast.Assert(test, message):
+            case ast.AnnAssign():
+                raise self.fail(line, "only a state is declared with a type", "Write `s: state(f32[B, D])`.")
+            case ast.Assert(test, None | ast.Constant(str()) as message):
                 condition = truth(self.number(test, scope))
                 if not host.is_host(condition) or block.guards:
                     mend = "Test dimensions and scalars only, outside any `if`."
@@ -156,7 +172,7 @@ class _Elaborator(Translator):
                     inner = _Block(scope.new_child(), block.body, (*block.guards, (test, outcome, self.frozen(scope))))
                     self.statements(lines, inner)
                     self.leave(inner, scope)
-                    if lines and not any(isinstance(one, ast.Subscript) for one in _assigned(lines, self.targets)):
+                    if lines and not _assigned(lines, self.targets):
                         raise self.fail(test, "this `if` guards no store", "To choose a value, write `a if c else b`.")
             case ast.For(ast.Name(name), _, _, []):
                 self.loop(line, name, block)
@@ -167,10 +183,9 @@ class _Elaborator(Translator):
                 mend = "A body holds constants, asserts, definitions, stores, `if`, states and `for`."
                 raise self.fail(line, "this kind of statement is not in the language", mend)
 
-    @staticmethod
-    def frozen(scope: Scope) -> Scope:
+    def frozen(self, scope: Scope) -> Scope:
         """The names as they are now, whatever happens to a state later."""
-        return type(scope)(dict(scope))
+        return scope.new_child({name: scope[name] for name in self.targets})
 
     def claim(self, where: ast.AST, name: str, scope: Scope) -> None:
         if name in self.spec.parameters and name not in self.targets:
@@ -178,13 +193,13 @@ class _Elaborator(Translator):
             raise self.fail(where, f"`{name}` is an input, which cannot be assigned", mend)
         if name in self.targets:
             raise self.fail(where, f"`{name}` is a tensor", f"Store to its elements: `{name}[...] = ...`.")
-        if name in scope and not isinstance(scope[name], Builtin):
+        if any(name in names for names in scope.maps[: -len(self.spec.shared.maps)]):
             raise self.fail(where, f"`{name}` is already defined", "Choose another name.")
 
     def define(self, name: str, target: ast.Subscript, value: ast.expr, scope: Scope) -> None:
         self.claim(target.value, name, scope)
         names: list[str] = []
-        for item in target.slice.elts if isinstance(target.slice, ast.Tuple) else [target.slice]:
+        for item in items_of(target):
             if not isinstance(item, ast.Name) or item.id in names:
                 mend = suggest(name, self.targets, "Only a store to an output may have other subscripts.")
                 raise self.fail(item, f"this defines `{name}`, so its subscripts must be distinct names", mend)
@@ -209,18 +224,15 @@ class _Elaborator(Translator):
         spelt = {name: where for found in mentioned for name, where in found.items()}
         with self.indices(list(spelt), block.scope) as (indices, scope):
             bound = dict(zip(spelt, indices, strict=True))
-            places = []
-            for name, target in zip(names, targets, strict=True):
-                shape = self.targets[name][0].shape
-                at = [self.integer(item, scope, "a subscript") for item in self.subscripts(target, len(shape))]
-                places.append((tuple(at), dict(zip(reversed(at), reversed(shape), strict=True))))
+            places = [self.place(target, name, scope) for name, target in zip(names, targets, strict=True)]
             values = self.stored_values(line, targets, value, scope)
-            tests = [(truth(self.number(test, at.new_child(dict(bound)))), want) for test, want, at in block.guards]
+            tests = [(truth(self.number(test, at.new_child(scope.maps[0]))), want) for test, want, at in block.guards]
         guard = all_of(test if want else ~test for test, want in tests)
+        spans = self.spans | places[-1][1] | places[0][1]
         for name, target, own, (at, bare), result in zip(names, targets, mentioned, places, values, strict=True):
             domain: ir.Domain = {}
             for word, where in own.items():
-                if (extent := bare.get(bound[word]) or self.spans.get(bound[word])) is None:
+                if (extent := bare.get(bound[word]) or spans.get(bound[word])) is None:
                     mend = suggest(word, block.scope, "Use it alone as a subscript of some tensor.")
                     raise self.fail(where, f"the range of `{word}` is not known", mend)
                 domain[bound[word]] = extent
@@ -232,13 +244,35 @@ class _Elaborator(Translator):
             domain = dict(sorted(domain.items(), key=lambda item: order.get(item[0], -1)))
             tensor, dtype = self.targets[name]
             if tensor.role == "state":
-                if tuple(domain) != at:
-                    raise self.fail(target, "a state is updated all at once", "Give each axis a new index of its own.")
-                result, guard = select(guard, result, tensor.read(at)), const(True)
+                at, domain = self.whole_state(target, tensor, at, domain)
+                result, guard = select(guard, widen(_stored(result, dtype)), tensor.read(at)), const(True)
                 tensor = self.new_version(name, tensor, block.scope)
             result = convert(_stored(result, dtype), tensor.dtype)
             if result is not node("load", tensor.dtype, at, tensor) or self.written(tensor, block):
                 block.body.append(Store(tensor, at, result, domain, guard, self.source.quote(line)))
+
+    def place(self, target: ast.Subscript, name: str, scope: Scope) -> tuple[tuple[Expr, ...], ir.Domain]:
+        """A store's subscripts, and the dimension that each index among them first subscripts bare."""
+        shape, bare = self.targets[name][0].shape, {}
+        items = self.subscripts(target, len(shape))
+        for item, extent in zip(items, shape, strict=True):
+            if isinstance(item, ast.Slice):
+                raise self.fail(item, "a store has no slices", "Name the axis with an index, on both sides.")
+            if (index := bare_index(item, scope)) and index not in bare:
+                bare[index] = extent
+        return tuple(self.integer(item, scope, "a subscript") for item in items), bare
+
+    def whole_state(
+        self, target: ast.Subscript, state: Tensor, at: tuple[Expr, ...], domain: ir.Domain
+    ) -> tuple[tuple[Expr, ...], ir.Domain]:
+        """The subscripts and domain of an update. An axis of 1 may be written as `0`."""
+        whole = {}
+        for subscript, (spare, extent) in zip(at, ir.whole_domain(state).items(), strict=True):
+            single = subscript is const(0) and extent is const(1)
+            if not single and (domain.get(subscript) is not extent or subscript in whole):
+                raise self.fail(target, "a state is updated all at once", "Give each axis a new index of its own.")
+            whole[spare if single else subscript] = extent
+        return tuple(whole), whole
 
     def written(self, tensor: Tensor, block: _Block) -> bool:
         """Whether a copy of `tensor` onto itself could undo an earlier store."""
@@ -260,8 +294,7 @@ class _Elaborator(Translator):
         dtype = self.value(form.value, block.scope)
         if not isinstance(dtype, Type) or dtype.name not in NAMED_TYPES:
             raise self.fail(form.value, "this is not a type", "Write `s: state(f32[B, D])`.")
-        items = form.slice.elts if isinstance(form.slice, ast.Tuple) else [form.slice]
-        shape = tuple(self.integer(item, block.scope, "a dimension") for item in items)
+        shape = tuple(self.integer(item, block.scope, "a dimension") for item in items_of(form))
         if not shape or not all(host.is_host(extent) for extent in shape):
             raise self.fail(form, "a state's shape is made of dimensions", "Write `s: state(f32[B, D])`.")
         model = Tensor(name, "u8" if dtype.name == "u4" else dtype.name, shape, "state")
@@ -304,6 +337,9 @@ class _Elaborator(Translator):
             scope[name] = step + low
             inner = _Block(scope, [], block.guards)
             self.statements(line.body, inner)
+        if not updated:
+            mend = "A definition needs no loop. Store to an output, or update a state."
+            raise self.fail(line, "this loop stores nothing", mend)
         inner.body.extend(ir.copy(self.targets[state][0], version) for state, version in carried.items())
         self.leave(inner, block.scope)
         for state, version in carried.items():
@@ -311,7 +347,15 @@ class _Elaborator(Translator):
         block.body.append(Loop(step, high - low, tuple(inner.body), f"for {name} in {self.source.quote(line.iter)}:"))
 
 
-_GATHERS = ("load", "convert")
+def _gathered_rows(body: Sequence[Statement], reused: set[str | None]) -> frozenset[Expr]:
+    """The loads `x[rows[b], ...]` of these tensors that only stores to row `b` use."""
+    own: dict[Expr, bool] = {}
+    for store in ir.stores_in(body):
+        for load in ir.loads_in(store.expressions):
+            row = load.args[0].args[0] if load.args[0].op == "convert" else load.args[0]
+            if load.attr.name in reused and row.op == "load" and row.attr.role == "in" and row.dtype not in FLOATS:
+                own[load] = own.get(load, True) and row.args[0] is store.subscripts[0]
+    return frozenset(load for load, always in own.items() if always)
 
 
 def _assigned(lines: list[ast.stmt], names: dict[str, tuple[Tensor, str]]) -> list[ast.Subscript]:
@@ -329,11 +373,16 @@ def _new_names(syntax: ast.AST, scope: Scope) -> dict[str, ast.Name]:
     """The indices that a store's subscripts introduce, from the left."""
     match syntax:
         case ast.Name(name):
-            return {} if isinstance(scope.get(name), Expr) else {name: syntax}
+            return {} if isinstance(scope.get(name), Expr | Type) else {name: syntax}
         case ast.Subscript(_, inside):
             children: list[ast.AST] = [inside]
-        case ast.Call(_, arguments):
-            children = list(arguments)
+        case ast.Call(callee, arguments, keywords):
+            children = [*arguments, *(keyword.value for keyword in keywords)]
+            function = scope.get(getattr(callee, "id", ""))
+            if isinstance(function, Helper) or function == Builtin("len"):  # these take tensors and helpers too
+                children = [
+                    one for one in children if not isinstance(scope.get(getattr(one, "id", "")), Indexed | Helper)
+                ]
         case _:
             children = list(ast.iter_child_nodes(syntax))
     found = {name: where for child in children for name, where in _new_names(child, scope).items()}

@@ -30,7 +30,9 @@ def run(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values)
 def run_statements(body: Iterable[Statement], arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
     body = list(body)
     loads = ir.loads_in(part for store in ir.stores_in(body) for part in store.expressions)
-    on_entry = {tensor: arrays[tensor.name].copy() for tensor in {load.attr for load in loads} if tensor.role == "inout"}
+    on_entry = {
+        tensor: arrays[tensor.name].copy() for tensor in {load.attr for load in loads} if tensor.role == "inout"
+    }
     with deep_recursion(), np.errstate(all="ignore"):
         _Machine(dict(arrays), on_entry, values).run(body, _Frame(None, {}, 0))
 

@@ -1,8 +1,9 @@
 """Checks the helpers and constants of a file, used or not."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from deg.compiler.expr import const
 from deg.compiler.functions import BINARY
 from deg.compiler.source import suggest
 from deg.compiler.translate import Helper, Scope, Translator, builtin_scope, without_docstring
@@ -14,15 +15,17 @@ _ALLOWED = (
 )  # fmt: skip
 
 
-def define_shared(translator: Translator, lines: Iterable[ast.stmt]) -> Scope:
+def define_shared(translator: Translator, lines: Sequence[ast.stmt]) -> Scope:
     """The scope that every kernel of a file starts from."""
     scope = builtin_scope()
     functions = [line for line in lines if isinstance(line, ast.FunctionDef)]
     scope.update({function.name: Helper(function, scope) for function in functions})
-    for line in lines:
-        match line:
-            case ast.Assign([ast.Name(name)], value):
-                scope[name] = translator.value(value, scope)
+    constants = {translator.source.quote(line.targets[0]): line.value for line in lines if isinstance(line, ast.Assign)}
+    announced = scope.new_child(dict.fromkeys(constants, const(0)))  # a helper may use a constant from further down
+    for function in functions:
+        helper_of(translator, function, announced)
+    for name, value in constants.items():
+        scope[name] = translator.value(value, scope)
     return scope
 
 
@@ -44,12 +47,12 @@ def helper_of(translator: Translator, function: ast.FunctionDef, scope: Scope) -
                 continue
         raise fail(line, "a helper is constants and then one `return`", "Write `def f(a, b): return ...`.")
     parts = [(parent, child) for line in body for parent in ast.walk(line) for child in ast.iter_child_nodes(parent)]
-    names += [child.id for _, child in parts if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store)]
+    local = {*names, *(one.id for _, one in parts if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store))}
     for parent, child in parts:
         literal = getattr(child, "value", 0) if isinstance(child, ast.Constant) else 0
         if not isinstance(child, _ALLOWED) or not isinstance(literal, int | float):
             where = next(one for one in (child, parent, function) if hasattr(one, "lineno"))
             raise fail(where, "this kind of expression is not in the language", "docs/language.md lists what is.")
-        if isinstance(child, ast.Name) and child.id not in names and child.id not in scope:
-            raise fail(child, f"`{child.id}` is not defined", suggest(child.id, [*names, *scope], "Pass it in."))
+        if isinstance(child, ast.Name) and child.id not in local and child.id not in scope:
+            raise fail(child, f"`{child.id}` is not defined", suggest(child.id, [*local, *scope], "Pass it in."))
     return Helper(function, scope)

@@ -10,12 +10,12 @@ from deg.compiler.cases import read_case, scalar_values
 from deg.compiler.dtypes import TENSOR_TYPES
 from deg.compiler.elaborate import elaborate
 from deg.compiler.errors import SpecError
-from deg.compiler.expr import const, deep_recursion, walk
-from deg.compiler.helpers import define_shared, helper_of
+from deg.compiler.expr import deep_recursion, walk
+from deg.compiler.helpers import define_shared
 from deg.compiler.signature import read_signature
 from deg.compiler.source import Source, suggest
 from deg.compiler.spec import Case, Spec
-from deg.compiler.translate import Translator, without_docstring
+from deg.compiler.translate import Scope, Translator, without_docstring
 
 
 def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
@@ -51,21 +51,13 @@ def parse(source: Source) -> dict[str, Spec]:
             raise source.error(line, f"`{name}` is defined twice", "Rename one of them.")
         names.add(name)
     with deep_recursion():
-        _check_helpers(Translator(source), shared)
+        scope = define_shared(Translator(source), shared)
         if not kernels:
             raise source.error_at(1, 0, 1, "the file holds no kernel", "Put `@kernel` above a `def`.")
-        return {function.name: _kernel(source, function, tuple(shared)) for function in kernels}
+        return {function.name: _kernel(source, function, scope) for function in kernels}
 
 
-def _check_helpers(translator: Translator, shared: list[ast.stmt]) -> None:
-    functions = [line for line in shared if isinstance(line, ast.FunctionDef)]
-    scope = define_shared(translator, functions)
-    scope.update({ast.unparse(line.targets[0]): const(0) for line in shared if isinstance(line, ast.Assign)})
-    for function in functions:
-        helper_of(translator, function, scope)
-
-
-def _kernel(source: Source, function: ast.FunctionDef, shared: tuple[ast.stmt, ...]) -> Spec:
+def _kernel(source: Source, function: ast.FunctionDef, shared: Scope) -> Spec:
     decorators: dict[str, list[ast.expr]] = {"kernel": [], "case": []}
     for decorator in function.decorator_list:
         name = source.quote(decorator.func if isinstance(decorator, ast.Call) else decorator)
@@ -79,20 +71,25 @@ def _kernel(source: Source, function: ast.FunctionDef, shared: tuple[ast.stmt, .
         chosen = spec.parameters.get(parameter.type)
         if parameter.is_tensor and chosen and chosen.optional and chosen.default_text not in TENSOR_TYPES:
             raise source.error(chosen.syntax, f"a tensor cannot be {chosen.default_text}", "Choose another default.")
-    cases = [(decorator, case) for decorator in decorators["case"] for case in read_case(spec, decorator)]
-    spec = dataclasses.replace(spec, cases=tuple(case for _, case in cases))
+    written = [(decorator, read_case(spec, decorator)) for decorator in decorators["case"]]
+    spec = dataclasses.replace(spec, cases=tuple(cases[0] for _, cases in written))
     program = elaborate(spec, ir.Variant())
-    for decorator, case in cases:
-        _check_asserts(spec, program, decorator, case)
-    return dataclasses.replace(spec, alignable=_alignable(spec, program))
+    kept = [case for decorator, cases in written for case in _passing(spec, program, decorator, cases)]
+    return dataclasses.replace(spec, cases=tuple(kept), alignable=_alignable(spec, program))
 
 
-def _check_asserts(spec: Spec, program: ir.Program, decorator: ast.expr, case: Case) -> None:
-    values = scalar_values(spec, case.sizes | case.scalars)
-    for condition, text in program.asserts:
-        # A constant here comes from comparing types, which this program has at their defaults.
-        if condition.op != "const" and not host.evaluate(condition, values):
-            raise spec.source.error(decorator, f"this case breaks `assert {text}`", "Change its sizes.")
+def _passing(spec: Spec, program: ir.Program, decorator: ast.expr, cases: list[Case]) -> list[Case]:
+    """Those of a decorator's cases that pass the asserts, which may rule out some of the types that it leaves open."""
+    comparisons = [one for one in ast.walk(spec.syntax) if isinstance(one, ast.Compare)] if program.asserts else []
+    typed = any(getattr(part, "id", "") in cases[0].types for one in comparisons for part in ast.iter_child_nodes(one))
+    broken = {}
+    for case in cases:
+        asserts = (elaborate(spec, ir.Variant(types=tuple(case.types.items()))) if typed else program).asserts
+        values = scalar_values(spec, case.sizes | case.scalars)
+        broken[case] = [text for condition, text in asserts if not host.evaluate(condition, values)]
+    if all(broken.values()):
+        raise spec.source.error(decorator, f"this case breaks `assert {broken[cases[0]][0]}`", "Change its values.")
+    return [case for case in cases if not broken[case]]
 
 
 def _alignable(spec: Spec, program: ir.Program) -> frozenset[str]:

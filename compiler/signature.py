@@ -8,30 +8,31 @@ from deg.compiler.algebra import convert
 from deg.compiler.dtypes import FLOATS, NAMED_TYPES, SCALAR_TYPES, TENSOR_TYPES
 from deg.compiler.expr import Expr, node, size
 from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.helpers import define_shared
 from deg.compiler.source import Source, suggest
 from deg.compiler.spec import Parameter, Spec
-from deg.compiler.translate import Translator
+from deg.compiler.translate import Scope, Translator, Type, items_of
 
 _FORMS = "Write `x: T[M, K]`, `y: out(T[M, N])`, `q: inout(T[M])`, `eps: f32` or `ACC: dtype = f32`."
 
 
-def read_signature(source: Source, function: ast.FunctionDef, decorator: ast.expr, shared: tuple[ast.stmt, ...]) -> Spec:
+def read_signature(source: Source, function: ast.FunctionDef, decorator: ast.expr, shared: Scope) -> Spec:
     return _Signature(source, function, shared).spec(decorator)
 
 
 class _Signature(Translator):
-    def __init__(self, source: Source, function: ast.FunctionDef, shared: tuple[ast.stmt, ...]) -> None:
+    def __init__(self, source: Source, function: ast.FunctionDef, shared: Scope) -> None:
         super().__init__(source)
         self.function, self.shared = function, shared
-        self.scope = define_shared(self, shared).new_child()
+        self.scope = shared.new_child()
         self.dimensions: list[str] = []
         self.type_variables: list[str] = []
         self.annotations: dict[str, ast.expr | None] = {}
 
     def spec(self, decorator: ast.expr) -> Spec:
         function, arguments = self.function, self.function.args
-        if odd := next(filter(None, [*arguments.posonlyargs, arguments.vararg, arguments.kwarg, function.returns]), None):
+        if odd := next(
+            filter(None, [*arguments.posonlyargs, arguments.vararg, arguments.kwarg, function.returns]), None
+        ):
             raise self.fail(odd, "a kernel has named parameters and returns nothing", _FORMS)
         every = [*arguments.args, *arguments.kwonlyargs]
         for argument in every:
@@ -49,8 +50,9 @@ class _Signature(Translator):
         if not any(parameter.is_written for parameter in bare):
             raise self.fail(function, f"`{function.name}` has no output", "Add `*, y: out(T[...])`, or an `inout`.")
         batch, dynamic, typical = self.options(decorator)
+        doc = (ast.get_docstring(function) or "").encode(errors="replace").decode()  # an escape can spell a surrogate
         return Spec(
-            function.name, ast.get_docstring(function) or "", parameters, tuple(self.dimensions),
+            function.name, doc, parameters, tuple(self.dimensions),
             tuple(self.type_variables), batch, dynamic, typical, self.source, function, self.shared,
         )  # fmt: skip
 
@@ -79,19 +81,23 @@ class _Signature(Translator):
         raise self.fail(argument.annotation, "this is not a kind of parameter", _FORMS)
 
     def tensor(self, argument: ast.arg, kind: str, form: ast.Subscript, keyword_only: bool) -> Parameter:
-        dtype = form.value.id if isinstance(form.value, ast.Name) else self.source.quote(form.value)
+        dtype = self.source.quote(form.value)
         chosen = self.annotations.get(dtype)
+        if not chosen and isinstance(named := self.shared.get(dtype), Type):
+            dtype = named.name
         if dtype not in TENSOR_TYPES and not (isinstance(chosen, ast.Name) and chosen.id == "dtype"):
             if not (dtype.isupper() and dtype.isidentifier()) or dtype in (*self.annotations, *self.dimensions):
                 mend = f"Use {', '.join(TENSOR_TYPES)}, or an upper-case name that nothing else has."
                 raise self.fail(form.value, f"`{dtype}` is not a type of tensor", suggest(dtype, TENSOR_TYPES, mend))
             self.type_variables += [dtype] * (dtype not in self.type_variables)
-        items = list(form.slice.elts) if isinstance(form.slice, ast.Tuple) else [form.slice]
+        items = items_of(form)
         texts = tuple(self.source.quote(item) for item in items)
         match items:
             case []:
                 raise self.fail(form, "a tensor has at least one axis", "Write `f32[1]`, or a scalar: `x: f32`.")
-            case [ast.Starred(ast.Name() as first), *rest]:
+            case [ast.Starred(ast.Name(name) as first), *rest]:
+                if name in self.scope and name not in self.dimensions:
+                    raise self.fail(first, f"`{name}` is not a dimension", "After `*`, put a name of its own.")
                 items = [first, *rest]
         shape = tuple(self.dimension(item) for item in items)
         return Parameter(argument.arg, kind, dtype, argument, keyword_only, shape, texts, texts[0].startswith("*"))
@@ -126,8 +132,9 @@ class _Signature(Translator):
             later = [leaf for leaf in host.inputs([default]) if leaf.op == "scalar" and leaf.attr not in earlier]
             if later or not host.is_host(default):
                 raise self.fail(syntax, "this cannot be a default", "Use numbers, dimensions and earlier scalars.")
-            if parameter.type in ("i32", "i8", "u8", "u4", "bool") and default.dtype in FLOATS:
-                raise self.fail(syntax, f"the default of an {parameter.type} is a float", "Give a whole number.")
+            if parameter.type in TENSOR_TYPES and parameter.type not in FLOATS and default.dtype in FLOATS:
+                what = f"`{parameter.name}` is {parameter.type}, and this is a float"
+                raise self.fail(syntax, what, "Give a whole number.")
             default = convert(default, parameter.type) if parameter.kind == "scalar" else default
         return dataclasses.replace(parameter, optional=True, default=default, default_text=text)
 
@@ -167,7 +174,7 @@ class _Signature(Translator):
         return batch, tuple(name for name in dict.fromkeys(dynamic) if name != batch), typical
 
     def dimension_name(self, syntax: ast.expr) -> str:
-        name = syntax.id if isinstance(syntax, ast.Name) else self.source.quote(syntax)
+        name = self.source.quote(syntax)
         if name not in self.dimensions:
             mend = suggest(name, self.dimensions, f"The dimensions are {', '.join(self.dimensions) or 'all fixed'}.")
             raise self.fail(syntax, f"`{name}` is not a dimension of this kernel", mend)

@@ -40,6 +40,11 @@ class Source:
     def lines(self) -> list[str]:
         return re.split(r"\r\n?|\n", self.text)
 
+    @cached_property
+    def _encoded(self) -> list[bytes]:
+        """Columns in a syntax tree count bytes."""
+        return [line.encode() for line in self.lines]
+
     def parse(self) -> ast.Module:
         if len(self.text.encode(errors="replace")) > MAX_BYTES:
             raise self.error_at(1, 0, 1, "the file is larger than 1 MiB", "Split it into several files.")
@@ -55,22 +60,29 @@ class Source:
             raise self.error_at(error.lineno or 1, column, column + 1, what, mend) from None
         except (RecursionError, MemoryError):
             raise self.error_at(1, 0, 1, *_TOO_DEEP) from None
-        self._check_nesting(tree)
+        self._check_tree(tree)
         return tree
 
-    def _check_nesting(self, tree: ast.Module) -> None:
+    def _check_tree(self, tree: ast.Module) -> None:
         stack: list[tuple[ast.AST, int]] = [(tree, 0)]
         while stack:
             parent, depth = stack.pop()
             if depth > MAX_NESTING and hasattr(parent, "lineno"):
                 raise self.error(parent, *_TOO_DEEP)
+            if getattr(parent, "type_params", None):
+                raise self.error(parent, "type parameters are not in the language", "Use `T` without declaring it.")
+            keywords = set()
+            for keyword in parent.keywords if isinstance(parent, ast.Call) else []:
+                if keyword.arg and keyword.arg in keywords:
+                    raise self.error(keyword, f"`{keyword.arg}` is given twice", "Remove one.")
+                keywords.add(keyword.arg)
             for child in ast.iter_child_nodes(parent):
                 chained = isinstance(parent, ast.BinOp) and child is parent.left  # a + b + c is flat to its author
                 stack.append((child, depth + (not chained)))
 
     def error(self, where: Any, what: str, mend: str) -> SpecError:
         """An error that underlines the syntax node `where`."""
-        line = self.lines[where.lineno - 1].encode()
+        line = self._encoded[where.lineno - 1]
         end = where.end_col_offset if where.end_lineno == where.lineno else len(line)
         return self.error_at(where.lineno, len(line[: where.col_offset].decode()), len(line[:end].decode()), what, mend)
 
@@ -83,14 +95,23 @@ class Source:
 
     def quote(self, where: Any) -> str:
         """The text of a syntax node, on one line."""
-        lines = [line.encode() for line in self.lines[where.lineno - 1 : where.end_lineno]]
+        if isinstance(where, ast.Name):  # Python normalises names: a micro sign becomes a mu
+            return where.id
+        lines = [memoryview(line) for line in self._encoded[where.lineno - 1 : where.end_lineno]]
         lines[-1] = lines[-1][: where.end_col_offset]
         lines[0] = lines[0][where.col_offset :]
         return " ".join(b" ".join(lines).decode().split())
 
 
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name of which `name` is most likely a misspelling."""
+    names = sorted(set(known) - {name})
+    alike = [other for other in names if sorted(other.lower()) == sorted(name.lower())]
+    return next(iter(alike or difflib.get_close_matches(name, names, 1)), None)
+
+
 def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
-    """The mend for a name that is not known: the nearest one that is."""
-    names = sorted(known)
-    nearest = [other for other in names if other.lower() == name.lower()] or difflib.get_close_matches(name, names, 1)
-    return f"Did you mean `{nearest[0]}`?" if nearest else otherwise
+    """The mend for a name that is not known. A name of one letter is near others by chance, so it gets both."""
+    if (other := nearest(name, known)) is None:
+        return otherwise
+    return f"Did you mean `{other}`?" + (f" {otherwise}" if len(name) == 1 else "")

@@ -6,6 +6,7 @@ from typing import Any
 
 from deg.compiler.expr import Expr
 from deg.compiler.source import Source
+from deg.compiler.translate import Scope
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +66,8 @@ class Spec:
     typical: dict[str, int]
     source: Source
     syntax: ast.FunctionDef
-    shared: tuple[ast.stmt, ...]
-    """The file's helpers and constants."""
+    shared: Scope
+    """The builtins, and the file's helpers and constants."""
     cases: tuple[Case, ...] = ()
     alignable: frozenset[str] = field(default_factory=frozenset)
     """Dynamic dimensions worth a variant of their own when they are multiples of 8, which allows wide accesses."""

@@ -44,14 +44,21 @@ class Helper:
     scope: Scope
 
 
+@dataclass(frozen=True)
+class Bare:
+    """What the name of an index stands for. `h // G` is also that index when G is 1, but it is not bare."""
+
+    index: Expr
+
+
 Value = Expr | Type | Builtin | Indexed | Helper
-Scope = ChainMap[str, Value]
+Scope = ChainMap[str, Value | Bare]
 
 _KINDS = {Type: "a type", Builtin: "a function", Helper: "a function", Indexed: "a tensor", Expr: "a number"}
 
 
 def builtin_scope() -> Scope:
-    names: dict[str, Value] = {name: Builtin(name) for name in BUILTINS}
+    names: dict[str, Value | Bare] = {name: Builtin(name) for name in BUILTINS}
     return ChainMap({}, names | {name: Type(name) for name in NAMED_TYPES} | {"inf": const(math.inf)})
 
 
@@ -60,6 +67,15 @@ def without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
         case [ast.Expr(ast.Constant(str())), *rest]:
             return rest
     return body
+
+
+def bare_index(syntax: ast.expr, scope: Scope) -> Expr | None:
+    found = scope.get(syntax.id) if isinstance(syntax, ast.Name) else None
+    return found.index if isinstance(found, Bare) else None
+
+
+def items_of(syntax: ast.Subscript) -> list[ast.expr]:
+    return list(syntax.slice.elts) if isinstance(syntax.slice, ast.Tuple) else [syntax.slice]
 
 
 class Translator:
@@ -81,7 +97,7 @@ class Translator:
         for name in names:
             self.live.append(fresh_index(name, self.live))
         new = self.live[start:]
-        yield new, scope.new_child(dict(zip(names, new, strict=True)))
+        yield new, scope.new_child({name: Bare(one) for name, one in zip(names, new, strict=True)})
         del self.live[start:]
 
     def substitute(self, body: Expr, formals: Sequence[Expr], actuals: Sequence[Expr]) -> Expr:
@@ -116,12 +132,13 @@ class Translator:
             case ast.Constant(int() | float() as literal):
                 return const(literal)
             case ast.Name(name) if name in scope:
-                return scope[name]
+                found = scope[name]
+                return found.index if isinstance(found, Bare) else found
             case ast.Name(name):
                 mend = "Define it before this line. An index must appear on the left, or in a `for` clause."
                 raise self.fail(syntax, f"`{name}` is not defined", suggest(name, scope, mend))
             case ast.BinOp(left, op, right) if type(op) in BINARY:
-                return self.binary(syntax, op, *self._operands([left, right], scope, isinstance(op, ast.Div)))
+                return self.binary(syntax, op, *self._operands([left, right], scope, _gives_float(syntax)))
             case ast.UnaryOp(ast.USub(), operand):
                 return -self.number(operand, scope)
             case ast.UnaryOp(ast.UAdd(), operand):
@@ -144,17 +161,18 @@ class Translator:
 
     def _operands(self, syntax: list[ast.expr], scope: Scope, floats: bool = False) -> list[Expr]:
         """A literal from 2**31 up is a bit pattern among integers, and its own value among floats."""
-        values = [self.number(operand, scope) for operand in syntax]
-        if floats or any(value.dtype in FLOATS for value in values):
-            for place, operand in enumerate(syntax):
-                if isinstance(operand, ast.Constant) and type(operand.value) is int and operand.value > I32_MAX:
-                    values[place] = const(float(operand.value))
-        return values
+        values = [_large_literal(operand) or self.number(operand, scope) for operand in syntax]
+        large = [_large_literal(operand) is not None for operand in syntax]
+        if floats or any(value.dtype in FLOATS and not big for value, big in zip(values, large, strict=True)):
+            return values
+        return [
+            self.number(one, scope) if big else value for one, value, big in zip(syntax, values, large, strict=True)
+        ]
 
-    def binary(self, where: ast.AST, op: ast.AST, a: Expr, b: Expr) -> Expr:
+    def binary(self, where: ast.BinOp, op: ast.AST, a: Expr, b: Expr) -> Expr:
         if isinstance(op, BITWISE) and {a.dtype, b.dtype} & {*FLOATS}:
             raise self.fail(where, "bitwise operators need integers", "Convert with `i32(...)`; a power is `**`.")
-        return BINARY[type(op)](a, b)
+        return BINARY[type(op)](real(a) if _gives_float(where) else a, b)
 
     def _compare(self, syntax: ast.Compare, scope: Scope) -> Expr:
         operands = [syntax.left, *syntax.comparators]
@@ -174,8 +192,7 @@ class Translator:
         return all_of(results)
 
     def subscripts(self, syntax: ast.Subscript, rank: int) -> list[ast.expr]:
-        items = syntax.slice.elts if isinstance(syntax.slice, ast.Tuple) else [syntax.slice]
-        if len(items) != rank:
+        if len(items := items_of(syntax)) != rank:
             what = f"`{self.source.quote(syntax.value)}` takes {rank} subscript{'s' * (rank != 1)}, not {len(items)}"
             raise self.fail(syntax, what, "Give one subscript for each axis.")
         return items
@@ -188,13 +205,12 @@ class Translator:
             mend = "Name the value with a definition and use that, or make the tensor `inout`."
             raise self.fail(syntax, f"`{name}` is an `out`, which cannot be read", mend)
         given: list[Expr | None] = []
-        for item in self.subscripts(syntax, len(target.extents)):
+        for item, extent in zip(self.subscripts(syntax, len(target.extents)), target.extents, strict=True):
             if isinstance(item, ast.Slice) and (item.lower or item.upper or item.step):
                 raise self.fail(item, "the only slice is `:`, a whole axis", "Use an index with `range(low, high)`.")
             given.append(None if isinstance(item, ast.Slice) else self.integer(item, scope, "a subscript"))
-        for subscript, extent in zip(given, target.extents, strict=True):
-            if subscript is not None and subscript.op == "index" and extent is not None:
-                self.spans.setdefault(subscript, extent)
+            if extent and (bare := bare_index(item, scope)):
+                self.spans.setdefault(bare, extent)
 
         def read_rest(rest: Sequence[Expr]) -> Expr:
             remaining = iter(rest)
@@ -248,7 +264,7 @@ class Translator:
         if len(given) != len(call.args) + len(call.keywords) or {*given, *defaults} != {*names}:
             mend = f"Call it as `{definition.name}({', '.join(names)})`."
             raise self.fail(call, f"these are not the arguments of `{definition.name}`", mend)
-        local = {name: self.value(operand, scope) for name, operand in given.items()}
+        local = {name: self._passed(operand, scope) for name, operand in given.items()}
         self._inlining.append(definition)
         local |= {name: self.value(operand, helper.scope) for name, operand in defaults.items() if name not in given}
         inner = helper.scope.new_child(local)
@@ -256,13 +272,17 @@ class Translator:
         for line in without_docstring(definition.body):
             match line:
                 case ast.Assign([ast.Name(name)], operand):
-                    inner[name] = self.value(operand, inner)
+                    inner[name] = self._passed(operand, inner)
                 case ast.Return(ast.expr() as operand):
                     result = self.value(operand, inner)
         self._inlining.pop()
         if isinstance(result, Expr):
             self.labels.setdefault(result, definition.name)
         return result
+
+    def _passed(self, syntax: ast.expr, scope: Scope) -> Value | Bare:
+        """An index stays bare under another name."""
+        return Bare(index) if (index := bare_index(syntax, scope)) else self.value(syntax, scope)
 
     def bounds(self, syntax: ast.expr, scope: Scope) -> tuple[Expr, Expr]:
         """The range that follows `in`."""
@@ -337,6 +357,21 @@ class Translator:
         once = (fresh_index("once", self.live), const(0), const(1))
         attention = ir.attend(base, [ir.segment(*(clauses or [once])[0], *rest) for clauses, *rest in parts])
         return attention, ir.log_sum_exp(attention)
+
+
+def _gives_float(syntax: ast.BinOp) -> bool:
+    negated = isinstance(syntax.right, ast.UnaryOp) and isinstance(syntax.right.op, ast.USub)
+    return isinstance(syntax.op, ast.Div) or (isinstance(syntax.op, ast.Pow) and negated)
+
+
+def _large_literal(syntax: ast.expr) -> Expr | None:
+    """An integer that is written out and too large for i32, as a float."""
+    match syntax:
+        case ast.Constant(int() as literal) if I32_MAX < literal < 2**128:
+            return const(float(literal))
+        case ast.UnaryOp(ast.USub(), ast.Constant() as operand) if large := _large_literal(operand):
+            return -large
+    return None
 
 
 def _rectangular(clauses: Sequence[ir.Clause]) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from deg.backends.shader_tiles import ShaderTiles
+from deg.backends.triton_tiles import TritonTiles
 from deg.compiler.expr import deep_recursion
 from deg.compiler.ir import Program
 from deg.compiler.plan import Plan
@@ -67,9 +69,7 @@ class TritonFunction:
 
 
 def plan_for(program: Program, target: Target) -> Plan:
-    from deg.backends.tiles import tiler_for
-
-    return make_plan(program, target, tiler_for(target))
+    return make_plan(program, target, ShaderTiles(target) if target.is_shader else TritonTiles(target))
 
 
 def shader_for(kernel: Kernel, plan: Plan, target: Target | None = None) -> Shader:

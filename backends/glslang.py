@@ -1,6 +1,7 @@
 """GLSL to SPIR-V, through Khronos's glslang."""
 
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
@@ -47,9 +48,8 @@ def knows_bfloat16() -> bool:
 
 @functools.cache
 def _knows(path: str, extension: str) -> bool:
-    # Preprocessing alone refuses an unknown extension, and skips the slow set-up of the builtins.
-    source = f"#version 450\n#extension {extension} : require\n"
-    return _run(path, "--stdin", "-S", "comp", "-E", source=source).returncode == 0
+    source = f"#version 450\n#extension {extension} : require\nvoid main() {{}}\n"
+    return _run(path, "--stdin", *OPTIONS, "-o", os.devnull, source=source).returncode == 0
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from deg.compiler import ir, tile
 from deg.compiler.algebra import ceil_div, maximum, product
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.errors import BackendError
+from deg.compiler.errors import UnsupportedError
 from deg.compiler.expr import Expr, const, node, replace, size, walk
 from deg.compiler.ir import VECTOR_BYTES, Tensor
 from deg.compiler.schedules import rows
@@ -46,7 +46,7 @@ def fit(kernel: Kernel, context: Context) -> list[Kernel]:
     pieces = dict(context.program.variant.pieces)
     whole = [tensor for tensor in kernel.tensors if tensor.name not in pieces]
     if len(whole) <= excess:
-        raise BackendError(
+        raise UnsupportedError(
             f"{kernel.name}: its tensors need more than the device's {target.max_buffers} bindings, whose limit is "
             f"{target.binding_bytes // 2**20} MiB each; split the largest tensor"
         )

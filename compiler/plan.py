@@ -14,7 +14,7 @@ from typing import Any
 
 from deg.compiler import host
 from deg.compiler.dtypes import DTYPES, I32_MAX
-from deg.compiler.errors import BackendError
+from deg.compiler.errors import UnsupportedError
 from deg.compiler.expr import Expr
 from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Program, Tensor
@@ -90,9 +90,9 @@ class Plan:
     def _check_limits(self, kernel: Kernel, groups: int, values: host.Values) -> None:
         name, limit = self.program.name, self.target.loop_limit
         if groups > I32_MAX or any(host.evaluate(count, values) > LARGEST_SIZE for count in kernel.counts):
-            raise BackendError(f"{name}: one pass has more rows than the limit of {LARGEST_SIZE:,}; split the call")
+            raise UnsupportedError(f"{name}: one pass has more rows than the limit of {LARGEST_SIZE:,}; split the call")
         if limit and (needed := host.evaluate(kernel.iterations, values)) > limit:
-            raise BackendError(
+            raise UnsupportedError(
                 f"{name}: a thread would loop about {needed:,} times, and {self.target.name or 'this device'} has a "
                 f"limit of {limit:,} iterations; use smaller sizes, or a GPU"
             )

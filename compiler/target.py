@@ -1,6 +1,7 @@
 """What a device can do, as data. The defaults are WebGPU's default limits, which every device meets."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Target:
     """Browsers require `enable subgroups;`, which wgpu refuses."""
     loop_limit: int = 0
     """If not 0, the device silently ends an invocation's loops after this many iterations in all."""
+    tuning: tuple[tuple[str, Any], ...] = ()
+    """Choices of tile that stand in place of the rules'."""
 
     @property
     def is_shader(self) -> bool:

@@ -225,6 +225,15 @@ def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
     return dataclasses.replace(kernels[0], body=tuple(body), groups=start, labels=labels, counts=counts, notes=notes)
 
 
+def _steady_fetches(loop: Instruction) -> list[Expr]:
+    """The fetches that give the same in every iteration, but for the matrices of a `dot`, which may be too large to hold."""
+    inside = list(flatten([loop]))
+    changing = {one.target for one in inside}
+    matrices = set(walk(arg for one in inside if one.kind in ("dot", "stage") for arg in one.args))
+    fetches = [found for found in walk(expressions(loop.body)) if found.op == "fetch" and found.free.isdisjoint(changing)]
+    return [found for found in fetches if found not in matrices or not axes_of(found)]
+
+
 class Builder:
     """Collects instructions."""
 
@@ -294,6 +303,7 @@ class Builder:
         counter = node("var", "i32", (), Var(name, (), facts))
         with self.block("for", counter, [low, high], Stepping(step, ceil_div(maximum(span, 0), step), prefetch)):
             yield counter
+        self.blocks[-1][-1:-1] = [Instruction("keep", None, (fetch,)) for fetch in _steady_fetches(self.blocks[-1][-1])]
 
     def finish(self) -> tuple[Instruction, ...]:
         return prune(self.blocks[0])

@@ -285,8 +285,12 @@ class _Attend(Emitter):
                     self.set(score, select((key >= this.low) & (key < this.high), score, ABSENT))
                 if segment.score.op == "select" and const(ABSENT) in segment.score.args:
                     # A filter: a key that no row keeps may hold NaN, which a weight of 0 would not hide.
-                    kept = select(self.row_ok, score, ABSENT)
-                    inside = inside & (self.fold("best", "max", kept, [self.row_axis]) > ABSENT)
+                    test = self.value(segment.score.args[0], scope)
+                    if self.row_axis in axes_of(test):
+                        best = self.fold("best", "max", select(self.row_ok, score, ABSENT), [self.row_axis])
+                        inside &= best > ABSENT
+                    else:
+                        inside &= test if segment.score.args[2] is const(ABSENT) else ~test
                 self.absorb(state, score, zeroed(self.value(segment.value, shared), inside))
 
     def operand(self, side: Expr, product: Product, axis: Axis, first: Expr, scope: Scope) -> Expr:

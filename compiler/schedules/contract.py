@@ -80,6 +80,7 @@ def schedule(stores: Sequence[Store], context: Context, may_split: bool = True) 
         dtype=operand_type(side for one in products for side in (one.left, one.right)),
         products=len(products),
         plain=plain,
+        copies=context.typical(extent_of({one: domain[one] for one in layout.batch})) or 1,
     )
     if may_split and (splits := context.tiler.splits(shape)) > 1:
         return _split(stores, products, splits, context)

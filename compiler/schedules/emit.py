@@ -14,7 +14,7 @@ from deg.compiler import host, ir
 from deg.compiler.algebra import all_of, apply, conjuncts, convert, maximum, minimum, product, rebuild, select
 from deg.compiler.bounds import Ranges, capacity, never_negative
 from deg.compiler.dtypes import FLOATS, HALVES
-from deg.compiler.errors import BackendError
+from deg.compiler.errors import UnsupportedError
 from deg.compiler.expr import Expr, const, node, size, static, walk
 from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Domain, Program, Store, Tensor
@@ -179,7 +179,7 @@ class Emitter(Builder):
             return known[0]
         if value.dtype == "f64" and not self.context.target.f64:
             device = "WebGPU" if self.context.target.language == "wgsl" else "this device"
-            raise BackendError(f"{self.context.program.name} computes in f64 here, and {device} has no f64; use f32")
+            raise UnsupportedError(f"{self.context.program.name} computes in f64 here, and {device} has no f64; use f32")
         return self.remember(value, scope, self.compute(value, scope))
 
     def compute(self, value: Expr, scope: Scope) -> Expr:
@@ -292,7 +292,8 @@ class Emitter(Builder):
         def combine(total: Expr, more: Expr) -> Expr:
             return plus(total, more) if kind == "sum" else apply(kind, total, more)
 
-        axis, known = self.axis_for(reduction, scope), static(count)
+        crosses_threads = reduction.dtype != "f64" or not self.context.target.is_shader  # butterflies move 32 bits
+        axis, known = self.axis_for(reduction, scope) if crosses_threads else None, static(count)
         if axis and known is not None and known <= axis.size:
             return self.fold(kind, kind, term(axis.lane, axis.lane < count), [axis])
         if known is not None and known <= UNROLLED:

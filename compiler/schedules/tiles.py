@@ -41,6 +41,12 @@ class ContractShape:
     """The number of accumulators."""
     plain: bool
     """Whether each operand is one tensor, read as it is along the summed axis."""
+    copies: int = 1
+    """How many such products one pass is known to hold."""
+
+    def key(self, rows: int | None) -> str:
+        """Names the choice of a tile for up to this many rows, in a tuning table."""
+        return f"contract {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}" + f" ({self.products})" * (self.products > 1)
 
 
 @dataclass(frozen=True)

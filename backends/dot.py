@@ -1,0 +1,147 @@
+"""`dot` in a shader: both operands go through workgroup memory, and each thread multiplies a tile in registers.
+
+An operand is loaded by whichever threads make the loads wide and adjacent, unless it comes from variables, which
+stay with the threads that hold them. Each sum runs over its terms in order, so the tile changes no bit.
+
+A kernel's options: `packed` keeps 16-bit operands as they are, which halves the memory and costs an unpacking for
+each use; `prefetch=False` does not load a loop's next operands early.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from deg.backends import words
+from deg.backends.threads import Layout, Threads
+from deg.compiler.algebra import apply, convert, terms
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.expr import Expr, node, static, walk
+from deg.compiler.ir import VECTOR_BYTES
+from deg.compiler.tile import Axis, Instruction, Kernel
+
+_PRODUCTS_A_STEP = 128  # enough that the loop's own instructions do not count
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A matrix in workgroup memory. `inner` runs along memory, in runs of 16 bytes."""
+
+    base: int
+    dtype: str
+    outer: Axis
+    inner: Axis
+    pad_every: int
+    """One spare run follows this many rows, so that neighbouring threads read different banks."""
+
+    @property
+    def per_run(self) -> int:
+        return VECTOR_BYTES // DTYPES[self.dtype].size
+
+    @property
+    def row_runs(self) -> int:
+        return self.inner.size // self.per_run
+
+    @property
+    def end(self) -> int:
+        return self.base + self.outer.size * self.row_runs + self.outer.size // self.pad_every
+
+    def offset(self, at: dict[Axis, Expr]) -> Expr:
+        """Of an element."""
+        row = at[self.outer]
+        padding = apply("quot", row, self.pad_every) if self.pad_every <= self.outer.size else 0
+        return (row * self.row_runs + padding + self.base) * self.per_run + at[self.inner]
+
+
+def _runs_along(value: Expr, axis: Axis) -> bool:
+    """Whether the largest fetch in an operand is contiguous along an axis."""
+    fetches = [one for one in walk([value]) if one.op == "fetch"]
+    largest = max(fetches, key=lambda one: sum(leaf.op == "lane" for leaf in one.free), default=None)
+    return largest is not None and terms(largest.args[0])[0].get(axis.lane) == 1
+
+
+class Dots(Threads):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.resident: dict[Expr, Staged] = {}
+
+    def instruction(self, one: Instruction) -> None:
+        if one.kind == "stage":
+            self.barrier()
+            self.resident[one.args[0]] = staged = self.stage(one.args[0], *one.attr, self.shared_base)
+            self.shared_base = staged.end
+        elif one.kind == "dot" and one.target:
+            self.barrier()
+            base, operands = self.shared_base, []
+            for value, axis in zip(one.args, one.target.attr.axes, strict=False):
+                operands.append(self.resident.get(value) or self.stage(value, axis, one.attr, base))
+                base = max(base, operands[-1].end)
+            self.multiply(one.target, *operands, one.attr, one.args[2])
+        else:
+            super().instruction(one)
+
+    def stored_type(self, value: Expr) -> str:
+        return value.dtype if self.kernel.options.get("packed") else "f32"
+
+    def padding(self, outer: Axis, summed: Axis) -> int:
+        return outer.size * 2 if outer is summed else outer.vector
+
+    def stage(self, value: Expr, free: Axis, summed: Axis, base: int) -> Staged:
+        dtype = self.stored_type(value)
+        per_run = VECTOR_BYTES // DTYPES[dtype].size
+        if any(leaf.op == "var" and leaf.attr.axes for leaf in value.free):
+            layout = self.layout_for(sorted([free, summed], key=lambda axis: axis.order))
+            outer, inner = (free, summed) if layout.spread(summed).vector >= per_run else (summed, free)
+        else:
+            outer, inner = (summed, free) if _runs_along(value, free) and free.size >= 8 else (free, summed)
+            vector = max(per_run, min(VECTOR_BYTES // DTYPES[value.dtype].size, inner.size))
+            across = min(inner.size // vector, self.kernel.threads)
+            down = min(outer.size, self.kernel.threads // across)
+            spread = {
+                inner: Axis(f"load_{inner.name}", inner.size, 0, across, vector),
+                outer: Axis(f"load_{outer.name}", outer.size, 0, down, 1, across.bit_length() - 1),
+            }
+            layout = Layout(self, spread)
+        staged = Staged(base, dtype, outer, inner, self.padding(outer, summed))
+        self.shared_size = max(self.shared_size, staged.end)
+        value, leads = convert(value, dtype), layout.leads([outer, inner])
+        for row in range(layout.spread(outer).registers):
+            for first in range(0, layout.spread(inner).registers, per_run):
+                run = [layout.at(value, {outer: row, inner: first + place}) for place in range(per_run)]
+                offset = staged.offset({outer: layout.position(outer, row), inner: layout.position(inner, first)})
+                self.add("share", None, [leads, offset // per_run, self.codec.pack(run)])
+        return staged
+
+    def reader(self) -> words.Reader:
+        """Reads workgroup memory as it is now, each run once."""
+        read: dict[tuple[Expr, int], Expr] = {}
+
+        def run(index: Expr, count: int) -> Expr:
+            if (index, count) not in read:
+                read[index, count] = self.let("run", node("shared", words.WORDS[count], (index,)))
+            return read[index, count]
+
+        return run
+
+    def multiply(self, total: Expr, left: Staged, right: Staged, summed: Axis, scale: Expr) -> None:
+        rows, columns = total.attr.axes
+        self.barrier()
+        if static(scale) != 1:
+            super().instruction(Instruction("set", total, (total * scale,)))
+        wanted = 1 << max(_PRODUCTS_A_STEP // (rows.registers * columns.registers), 1).bit_length() - 1
+        step = min(max(wanted, *(one.per_run if one.inner is summed else 1 for one in (left, right))), summed.size)
+        with self.loop(summed.name, 0, summed.size, step) as first:
+            reader = self.reader()
+
+            def terms_of(staged: Staged, axis: Axis, register: int) -> list[Expr]:
+                places = [{axis: self.own.position(axis, register), summed: first + k} for k in range(step)]
+                return [self.codec.read(staged.dtype, staged.offset(at), reader, (4, 1)) for at in places]
+
+            lefts = [terms_of(left, rows, register) for register in range(rows.registers)]
+            rights = [terms_of(right, columns, register) for register in range(columns.registers)]
+            for (row, column), register in self.registers[total].items():
+                chain = register
+                for a, b in zip(lefts[row], rights[column], strict=True):
+                    chain = node("fma", "f32", (a, b, chain))
+                self.set(register, chain)
+
+

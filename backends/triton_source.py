@@ -1,0 +1,190 @@
+"""Spells a tile kernel as Triton, almost line for line."""
+
+import math
+import re
+
+import numpy as np
+
+from deg.backends.code import TritonFunction, Window
+from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
+from deg.compiler import host
+from deg.compiler.dtypes import DTYPES, FLOATS
+from deg.compiler.expr import Expr, const, static, walk
+from deg.compiler.ir import VECTOR_BYTES, Tensor
+from deg.compiler.plan import Plan
+from deg.compiler.tile import Axis, Instruction, Kernel, axes_of, expressions, flatten
+
+TYPES = {
+    "f64": "tl.float64", "f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16", "i64": "tl.int64",
+    "i32": "tl.int32", "i8": "tl.int8", "u8": "tl.uint8", "bool": "tl.int1",
+}  # fmt: skip
+
+OPERATIONS = {
+    **{name: f"tl.{name}({{0}})" for name in ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")},
+    **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round")},
+    **{name: f"deg_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
+    "sqrt": "tl.sqrt_rn({0})", "sqrt.f64": "tl.sqrt({0})", "div": "tl.div_rn({0}, {1})", "div.f64": " / ",
+    "round32": "{1}", "neg": "(-{1})", "not": "({1} == 0)", "fma": "tl.fma({0}, {1}, {2})",
+    "add": " + ", "sub": " - ", "mul": " * ", "quick_div": " / ", "quot": " // ", "rem": " % ",
+    "shl": " << ", "shr": " >> ", "and": " & ", "or": " | ", "xor": " ^ ", "lt": " < ", "le": " <= ", "eq": " == ",
+    "min": "tl.minimum({0}, {1})", "max": "tl.maximum({0}, {1})", "select": "tl.where({0}, {1}, {2})",
+}  # fmt: skip
+
+Axes = tuple[Axis, ...]
+
+
+def _shape(axes: Axes) -> str:
+    return str([axis.size for axis in axes])
+
+
+class _Triton(Listing):
+    always_named = ("fetch", "window")
+
+    def __init__(self, kernel: Kernel, plan: Plan) -> None:
+        super().__init__(kernel.body, kernel.labels)
+        self.kernel = kernel
+        # The interpreter truncates to bf16 and cannot multiply in it.
+        self.soft_bf16 = plan.target.architecture == "interpreter"
+        nodes = list(walk(expressions(kernel.body)))
+        addressed = {one.attr for one in nodes if one.op == "fetch"} | {t for t, writes in kernel.tensors.items() if writes}
+        self.pointers = {one: self.namer.suffixed(one.name, "_ptr") for one in kernel.tensors if one in addressed}
+        windows = dict.fromkeys(self.window_of(one) for one in nodes if one.op == "window")
+        self.windows = {one: self.namer.suffixed(one.buffer, "_blocks") for one in windows}
+        self.parameters = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
+        self.lanes = {one: self.namer.local(f"along_{one.attr.name}") for one in nodes if one.op == "lane"}
+
+    @staticmethod
+    def window_of(value: Expr) -> Window:
+        return Window(value.attr.name, (value.args[2].attr.size, value.args[3].attr.size))
+
+    def expanded(self, value: Expr, axes: Axes) -> Text:
+        """`value`, ready to broadcast over these axes."""
+        text, own = self.text(value), axes_of(value)
+        if not own or own == axes:
+            return text
+        return Text(f"{text.within(ATOM)}[{', '.join(':' if axis in own else 'None' for axis in axes)}]")
+
+    def filled(self, value: Expr, axes: Axes) -> Text:
+        """`value` with just these axes."""
+        text, own = self.expanded(value, axes), axes_of(value)
+        if value.op == "const":
+            return Text(self.full(value, axes))
+        if own == axes:
+            return text
+        if own:
+            return Text(f"tl.broadcast_to({text.code}, {_shape(axes)})")
+        return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[value.dtype]})")
+
+    def full(self, value: Expr, axes: Axes) -> str:
+        if value.dtype in ("f16", "bf16"):
+            return self.convert(self.full(const(value.attr, "f32"), axes), "f32", value.dtype)
+        return f"tl.full({_shape(axes)}, {_literal(value)}, {TYPES[value.dtype]})"
+
+    def convert(self, code: str, source: str, dtype: str) -> str:
+        if dtype == "i32" and (source in FLOATS or source == "i64"):
+            return f"deg_saturate({code})"
+        if self.soft_bf16 and "bf16" in (source, dtype):
+            return f"deg_{'to' if dtype == 'bf16' else 'from'}_bf16({code})"
+        return f"tl.cast({code}, {TYPES[dtype]})"
+
+    def address(self, tensor: Tensor, offset: Expr, axes: Axes) -> str:
+        return spell(" + ", [Text(self.pointers[tensor]), self.filled(offset, axes) if axes else self.text(offset)]).code
+
+    def expression(self, value: Expr) -> Text:
+        axes = axes_of(value)
+        match value.op, value.args:
+            case "const", _:
+                # Triton gives a bare literal another type if it is tiny, or if nothing beside it has its type.
+                bare = value.dtype == "i32" or (value.dtype == "f32" and not 0 < abs(value.attr) < 2**-126)
+                return Text(_literal(value), OTHER if value.attr < 0 else ATOM) if bare else Text(self.full(value, ()))
+            case "size" | "scalar", _:
+                name = self.parameters[host.name_of(value)]
+                return Text(f"({name} != 0)" if value.dtype == "bool" else name)
+            case "group", _:
+                return Text("tl.program_id(0)")
+            case "lane", _:
+                return Text(self.lanes[value])
+            case "convert", (source,):
+                return Text(self.convert(self.text(source).code, source.dtype, value.dtype))
+            case "fetch", (offset, mask):
+                masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other=0"
+                masked = masked.replace("other=0", "other=0.0") if value.dtype in FLOATS else masked
+                return Text(f"tl.load({self.address(value.attr, offset, axes)}{masked})")
+            case "window", (row, column, *_):
+                return Text(f"{self.windows[self.window_of(value)]}.load([{self.text(row).code}, {self.text(column).code}])")
+            case "not", (test,) if test.op in ("lt", "eq") and test.args[0].dtype == "i32" and self.uses[test] == 1:
+                return spell(" >= " if test.op == "lt" else " != ", [self.expanded(arg, axes) for arg in test.args])
+            case "floordiv" | "mod", (dividend, divisor) if (static(divisor) or 0) > 0 and divisor.multiple == divisor.attr:
+                operand = divisor.attr.bit_length() - 1 if value.op == "floordiv" else divisor.attr - 1
+                return spell(" >> " if value.op == "floordiv" else " & ", [self.text(dividend), Text(str(operand))])
+        form = OPERATIONS.get(f"{value.op}.{value.dtype}") or OPERATIONS[value.op]
+        return spell(form, [self.expanded(arg, axes) for arg in value.args])
+
+    def operand(self, value: Expr, first: Axis, second: Axis) -> str:
+        axes = axes_of(first.lane, second.lane)
+        code = self.filled(value, axes).code
+        code = self.convert(code, "bf16", "f32") if self.soft_bf16 and value.dtype == "bf16" else code
+        return code if axes[0] is first else f"tl.trans({code})"
+
+    def instruction(self, one: Instruction) -> Line:
+        target, axes = one.target, one.target.attr.axes if one.target else axes_of(*one.args)
+        match one.kind, one.args:
+            case "let", (value,):
+                code = self.filled(value, axes).code
+                return Line("let", self.declare(target), [code])
+            case "set", (value,) if target:
+                return Line("let", self.text(target).code, [self.filled(value, axes).code])
+            case "fold", (value,):
+                kind, axis = one.attr
+                wider = axes_of(value, axis.lane)
+                code = f"tl.{kind}({self.filled(value, wider).code}, {wider.index(axis)})"
+                return Line("let", self.declare(target), [code])
+            case "dot", (a, b, scale) if target:
+                args = [self.operand(a, axes[0], one.attr), self.operand(b, one.attr, axes[1])]
+                start = self.text(target) if static(scale) == 1 else spell(" * ", [self.text(target), self.expanded(scale, axes)])
+                return Line("dot", self.text(target).code, [*args, start.code], a.dtype == "f32" or self.soft_bf16)
+            case "put", (offset, value, mask):
+                stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
+                masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]
+                return Line("put", args=[self.address(one.attr, offset, axes), stored.code, *masks])
+            case "barrier", _:
+                return Line("barrier")
+        line = self.nested(one, [self.text(arg).code for arg in one.args])
+        if one.kind == "for":
+            line.args.append(str(one.attr.step))
+            if one.attr.prefetch and not any(inner.kind == "dot" for inner in flatten(one.body)):
+                line.args.append(f"num_stages={self.kernel.stages}")
+            elif one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
+                line.args.append("flatten=True")
+        return line
+
+
+def _literal(value: Expr) -> str:
+    if value.dtype not in FLOATS:
+        return str(int(value.attr))
+    with np.errstate(over="ignore"):
+        number = value.attr if value.dtype == "f64" else np.float32(value.attr)
+    return str(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def render(kernel: Kernel, plan: Plan) -> TritonFunction:
+    listing = _Triton(kernel, plan)
+    lines = listing.block(kernel.body)
+    parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
+    name = identifier(kernel.name)
+    unaligned = [name for one, name in listing.pointers.items() if one.grain * DTYPES[one.dtype].size < VECTOR_BYTES]
+    function = template("triton/function.jinja").render(
+        name=name,
+        kernel=kernel,
+        lines=lines,
+        tensors=[*listing.pointers.values(), *listing.windows.values()],
+        unaligned=unaligned,
+        parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
+        lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
+    )
+    helpers = set(re.findall(r"\bdeg_(\w+)\(", function))
+    source = template("triton/module.jinja").render(program=plan.program, helpers=helpers, function=function)
+    warp = 64 if plan.target.architecture.startswith("gfx9") else 32
+    options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": False}
+    buffers = tuple((one.name, one.dtype) for one in listing.pointers)
+    return TritonFunction(name, source, buffers, tuple(listing.windows), parameters, options)

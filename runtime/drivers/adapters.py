@@ -1,0 +1,54 @@
+"""What Vulkan and WebGPU conclude alike from an adapter's kind, vendor and limits."""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from deg.compiler.target import Target
+
+Adjust = Callable[[Target], Target]
+"""Maps a device's own Target to the one to use, such as WebGPU's default limits."""
+
+NVIDIA = 0x10DE
+
+DRIVER_ADVICE = (
+    "Install your GPU's driver with its Vulkan support, or for a software one, Mesa's lavapipe "
+    "(`apt install libvulkan1 mesa-vulkan-drivers`)."
+)
+
+
+class Kind(IntEnum):
+    """Best first."""
+
+    DISCRETE = 0
+    INTEGRATED = 1
+    OTHER = 2
+    SOFTWARE = 3
+
+
+GUESSED_CORES = {Kind.DISCRETE: 128, Kind.INTEGRATED: 16, Kind.OTHER: 16, Kind.SOFTWARE: 8}
+
+
+def shader_target(
+    language: str,
+    name: str,
+    vendor: int,
+    *,
+    cores: int,
+    max_threads: int,
+    shared_bytes: int,
+    max_buffers: int,
+    binding_bytes: int,
+    subgroup: int,
+) -> Target:
+    return Target(
+        language,
+        name,
+        cores=cores,
+        max_threads=max_threads,
+        shared_bytes=shared_bytes,
+        max_buffers=max_buffers,
+        binding_bytes=min(1 << (binding_bytes.bit_length() - 1), 2**31),
+        subgroup=subgroup,
+        rounds_f16=vendor == NVIDIA,
+        loop_limit=65535 if "llvmpipe" in name.lower() else 0,
+    )

@@ -1,1 +1,47 @@
-"""deg: one spec, fast and batch-invariant kernels on Triton, Vulkan and WebGPU."""
+"""deg: one spec, fast and batch-invariant kernels on Triton, Vulkan and WebGPU.
+
+y = deg.ops.rms_norm(x, w)          # the library's kernels
+mine = deg.load("my_kernels.deg")   # your own
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from deg.compiler.errors import ArgumentError, BackendError, Error, SpecError, UnsupportedError
+
+if TYPE_CHECKING:
+    from deg.kernels import Kernel, Library, load
+    from deg.runtime.array import Array
+    from deg.runtime.device import Device, Graph
+    from deg.runtime.discovery import device, devices
+    from deg.runtime.trace import trace
+
+    ops: Library
+
+__all__ = [
+    "ArgumentError", "Array", "BackendError", "Device", "Error", "Graph", "Kernel", "Library", "SpecError",
+    "UnsupportedError", "device", "devices", "load", "ops", "trace",
+]  # fmt: skip
+
+# Every module of deg imports this one first, so the rest is loaded only when it is asked for.
+_HOMES = {
+    "deg.kernels": ("Kernel", "Library", "load"),
+    "deg.runtime.array": ("Array",),
+    "deg.runtime.device": ("Device", "Graph"),
+    "deg.runtime.discovery": ("device", "devices"),
+    "deg.runtime.trace": ("trace",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        found = __getattr__("load")(*importlib.import_module("deg.specs").__path__[:1])
+    elif home := next((module for module, names in _HOMES.items() if name in names), None):
+        found = getattr(importlib.import_module(home), name)
+    else:
+        raise AttributeError(f"module 'deg' has no attribute '{name}'")
+    return globals().setdefault(name, found)
+
+
+def __dir__() -> list[str]:
+    return __all__

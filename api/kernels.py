@@ -1,0 +1,107 @@
+"""Kernels as Python functions, and the libraries that hold them."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from deg.compiler.errors import ArgumentError
+from deg.compiler.parser import load_specs
+from deg.compiler.source import suggest
+from deg.compiler.spec import Parameter, Spec
+from deg.runtime.binding import annotation
+from deg.runtime.device import Device
+from deg.runtime.dispatch import Dispatcher
+
+
+class Kernel:
+    """A spec's kernel, called like a function. It compiles each variant when a call first needs it."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.__name__ = self.__qualname__ = spec.name
+        self.__signature__ = _signature(spec)
+        self.__doc__ = "\n\n".join(filter(None, [f"{spec.name}{self.__signature__}", spec.doc, _returns(spec)]))
+        self._dispatcher = Dispatcher(spec)
+
+    def __call__(self, /, *args: Any, backend: str | Device | None = None, **kwargs: Any) -> Any:
+        return self._dispatcher.call(args, kwargs, backend)
+
+    def __repr__(self) -> str:
+        return f"<deg kernel {self.spec.name}>"
+
+
+class Library:
+    """The kernels of some spec files, as attributes. Iterating gives their names."""
+
+    def __init__(self, specs: Mapping[str, Spec]) -> None:
+        vars(self).update({name: Kernel(spec) for name, spec in specs.items()})
+
+    def __getattr__(self, name: str) -> Kernel:
+        mend = suggest(name, vars(self), f"The kernels are {', '.join(self)}.")
+        raise AttributeError(f"there is no kernel `{name}`. {mend}")
+
+    def __getitem__(self, name: str) -> Kernel:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __repr__(self) -> str:
+        return f"<deg.Library of {', '.join(self)}>"
+
+
+def load(path: str | PathLike[str], *more: str | PathLike[str]) -> Library:
+    """The kernels in a `.deg` file, or in all those of a folder. It reads the files anew each time."""
+    for one in (path, *more):
+        if not isinstance(one, str | PathLike):
+            raise ArgumentError(
+                f"`load` takes the path of a spec file or a folder, but was given a {type(one).__name__}"
+            )
+    return Library(load_specs(map(Path, (path, *more))))
+
+
+class _Text(str):
+    """A piece of a spec, which a signature shows without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _signature(spec: Spec) -> inspect.Signature:
+    backend = inspect.Parameter("backend", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return inspect.Signature([*map(_parameter, spec.parameters.values()), backend])
+
+
+def _parameter(parameter: Parameter) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY if parameter.keyword_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    text = annotation(parameter)
+    if parameter.is_written:
+        text = f"{parameter.kind}({text}{f', reuses={parameter.reuses}' * bool(parameter.reuses)})"
+    default: Any = None  # which every optional parameter accepts, and takes to mean the spec's default
+    if parameter.kind != "out" and not parameter.optional:
+        default = inspect.Parameter.empty
+    elif parameter.kind == "dtype":
+        default = parameter.default_text
+    elif parameter.kind == "scalar" and parameter.default and parameter.default.op == "const":
+        default = parameter.default.attr
+    return inspect.Parameter(parameter.name, kind, default=default, annotation=_Text(text))
+
+
+def _returns(spec: Spec) -> str:
+    """What the signature cannot say."""
+    parameters = spec.parameters.values()
+    required = [f"`{one.name}`" for one in parameters if one.kind == "out" and not one.optional]
+    lines = [f"Returns {', '.join(required) or 'None'}."]
+    for one in parameters:
+        if one.kind == "inout":
+            lines.append(f"`{one.name}` is updated in place.")
+        elif one.kind == "out" and one.optional:
+            lines.append(f"`{one.name}=True` returns `{one.name}` too; a tensor passed for it is filled.")
+        elif one.optional and one.default and (one.is_tensor or one.default.op != "const"):
+            lines.append(f"Without `{one.name}`, it is {one.default_text}.")
+    return "\n".join(lines)

@@ -1,0 +1,209 @@
+"""Carries out calls. The first with some shapes, strides, types and scalars prepares what the later ones reuse."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deg.compiler.errors import ArgumentError
+from deg.compiler.ir import VECTOR_BYTES
+from deg.compiler.spec import Spec
+from deg.runtime import binding, discovery, placement, tensors, trace
+from deg.runtime.array import Array
+from deg.runtime.binding import Call
+from deg.runtime.device import ALIGNMENT, Device, Job, Runner, SharedMemory
+from deg.runtime.layout import dense
+from deg.runtime.placement import Sharing
+
+KEPT = 256
+"""Prepared calls a kernel."""
+
+_PLAIN = frozenset([int, float, bool, str, type(None)])
+_compiling = threading.RLock()
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    """A call with all but its addresses worked out. A slot is a place among the arguments, then the new tensors."""
+
+    device: Device
+    allocators: tuple[Callable[[], Any], ...]
+    steps: tuple[tuple[Runner, tuple[int, ...]], ...]
+    results: tuple[int, ...]
+    note: trace.Note
+
+    def run(self, slots: list[Any]) -> None:
+        for allocate in self.allocators:
+            slots.append(allocate())
+        for runner, places in self.steps:
+            self.device.run(runner, [slots[place] for place in places])
+        if trace.listeners:
+            trace.add(self.note)
+
+    def returned(self, slots: list[Any]) -> Any:
+        if len(self.results) == 1:
+            return slots[self.results[0]]
+        return tuple([slots[place] for place in self.results]) or None
+
+
+_Neighbours = tuple[tuple[int, int, int, int], ...]
+"""Pairs of arguments, one of them written, with the open range of their distance in which they may share memory."""
+
+
+class Dispatcher:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self._warm: dict[tuple[Any, ...], tuple[_Neighbours, dict[Any, _Prepared]]] = {}
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | Device | None) -> Any:
+        slots = [*args, *kwargs.values()]
+        key, addresses = _describe(slots, kwargs, backend)
+        if warm := self._warm.get(key):
+            neighbours, choices = warm
+            if prepared := choices.get(neighbours and _distances(neighbours, addresses)):
+                prepared.run(slots)
+                return prepared.returned(slots)
+        try:
+            return self._first_call(binding.by_name(self.spec, args, kwargs), backend, key, addresses)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.spec.name}: {error}") from None
+
+    def _first_call(self, arguments: dict[str, Any], backend: Any, key: tuple[Any, ...], addresses: list[int]) -> Any:
+        with _compiling:
+            call = binding.bind(self.spec, arguments)
+            sharing = placement.sharing_of(call)
+            device = discovery.choose(call.given, backend)
+            foreign = [name for name in sharing.layouts if not device.holds(call.given[name])]
+            held = [tensor for tensor in call.given.values() if device.holds(tensor)]
+            if device.recording is not None:
+                _check_recordable(arguments, foreign, bool(held))
+            job, staged, runner = _compile(call, sharing, device, foreign)
+            indices = placement.host_indices(job.program, call.given)
+            for index_name, reused in indices.items():
+                placement.check_own_rows(call, job, index_name, reused)
+            like = next((one for one in held if isinstance(one, Array)), held[0] if held else None)
+            places = {name: place for place, name in enumerate(arguments)}
+            prepared = _assemble(call, sharing, device, job, runner, staged.difference(foreign), places, like)
+            if key and held and not foreign and not indices:
+                self._keep(key, _neighbours(call, device, places), addresses, prepared)
+        slots = list(arguments.values())
+        for name in foreign:
+            slots[places[name]] = _bring(device, call, name)
+        prepared.run(slots)
+        for name in sharing.written.intersection(foreign):
+            tensors.fill(call.given[name], slots[places[name]].numpy())
+            slots[places[name]] = call.given[name]
+        for name, place in zip(call.results, prepared.results, strict=True):
+            if name in call.fresh and not held:
+                slots[place] = _like_the_arguments(slots[place].numpy(), call)
+        return prepared.returned(slots)
+
+    def _keep(self, key: tuple[Any, ...], neighbours: _Neighbours, addresses: list[int], prepared: _Prepared) -> None:
+        choices = self._warm.setdefault(key, (neighbours, {}))[1]
+        choices[_distances(neighbours, addresses)] = prepared
+        for table, limit in ((self._warm, KEPT), (choices, 8)):
+            if len(table) > limit:
+                del table[next(iter(table))]
+
+
+def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple[tuple[Any, ...], list[int]]:
+    """All that preparing a call depends on but for overlaps, or nothing if it cannot be told; and the addresses."""
+    if not (backend is None or isinstance(backend, str | Device)):
+        return (), []
+    torch = sys.modules.get("torch")
+    key, addresses = [backend or os.environ.get(discovery.VARIABLE), tuple(names)], []
+    for value in slots:
+        kind, address = type(value), 0
+        if kind in _PLAIN:
+            key += (kind, value or str(value))  # as text, -0.0 differs from 0.0
+        elif kind is Array:
+            dtype, shape, strides, address = value.layout
+            key += (value.device, dtype, shape, strides, address % ALIGNMENT)
+        elif torch and isinstance(value, torch.Tensor):
+            try:
+                address = value.data_ptr()
+                key += (value.device, value.dtype, value.shape, value.stride(), address % VECTOR_BYTES)
+            except RuntimeError:  # it has no storage
+                return (), []
+        else:
+            return (), []
+        addresses.append(address)
+    return tuple(key), addresses
+
+
+def _neighbours(call: Call, device: Device, places: Mapping[str, int]) -> _Neighbours:
+    reaches = {}
+    for name, tensor in call.given.items():
+        layout = tensor.layout if isinstance(tensor, Array) else tensors.layout_of(tensor)
+        reaches[name] = [bound - layout.address for bound in layout.bounds]
+    written = [name for name in reaches if call.spec.parameters[name].is_written]
+    slack = device.neighbourhood
+    return tuple(
+        (places[name], places[other], low - reaches[name][1] - slack, high - reaches[name][0] + slack)
+        for name in written
+        for other, (low, high) in reaches.items()
+        if other not in written or other < name
+    )
+
+
+def _distances(neighbours: _Neighbours, addresses: list[int]) -> tuple[Any, ...]:
+    return tuple(
+        [(a, b, apart) for a, b, low, high in neighbours if low <= (apart := addresses[a] - addresses[b]) <= high]
+    )
+
+
+def _check_recordable(arguments: Mapping[str, Any], foreign: Sequence[str], any_held: bool) -> None:
+    """Lists are frozen, as scalars are. A host array would look as if a replay saw its changes."""
+    for name in foreign:
+        if not any_held or not isinstance(arguments[name], list | tuple):
+            raise ArgumentError(f"`{name}` should be on the device while recording, but is not; use `device.array`")
+
+
+def _compile(call: Call, sharing: Sharing, device: Device, foreign: Sequence[str]) -> tuple[Job, set[str], Runner]:
+    copied = set(sharing.endangered)
+    while True:
+        job, staged = placement.place(call, sharing, set(foreign), copied)
+        try:
+            return job, staged, device.prepare(job)
+        except SharedMemory as clash:
+            copied.add(clash.name)
+
+
+def _assemble(
+    call: Call, sharing: Sharing, device: Device, job: Job, runner: Runner, staged: set[str], places: Mapping[str, int],
+    like: Any,
+) -> _Prepared:  # fmt: skip
+    allocators: list[Callable[[], Any]] = []
+    own, used, before, after = dict(places), dict(places), [], []
+    for name, (shape, dtype) in call.fresh.items():
+        own[name] = used[name] = len(places) + len(allocators)
+        allocators.append(device.allocator(shape, dtype, like))
+    for name in sorted(staged):
+        layout = sharing.layouts[name]
+        twin = dense(layout.dtype, layout.shape)
+        used[name] = len(places) + len(allocators)
+        allocators.append(device.allocator(layout.shape, layout.dtype, like))
+        if job.program.tensors[name].role != "out":
+            before.append((device.copier(layout, twin), (own[name], used[name])))
+        if name in sharing.written:
+            after.append((device.copier(twin, layout), (used[name], own[name])))
+    steps = (*before, (runner, tuple(used[name] for name in job.layouts)), *after)
+    spans = {name: layout.span for name, layout in job.layouts.items()}
+    note = trace.Note(call.spec.name, job.program.variant, job.values, spans)
+    return _Prepared(device, tuple(allocators), steps, tuple(own[name] for name in call.results), note)
+
+
+def _bring(device: Device, call: Call, name: str) -> Array:
+    tensor = call.given[name]
+    if call.spec.parameters[name].kind == "out":
+        return device.empty(tuple(tensor.shape), tensors.stored_type(tensor.dtype))
+    return device.array(tensor)
+
+
+def _like_the_arguments(result: Any, call: Call) -> Any:
+    model = next(filter(tensors.is_torch, call.given.values()), None)
+    return result if model is None else tensors.to_torch(result).to(model.device)

@@ -1,0 +1,58 @@
+"""The `reference` backend: the NumPy evaluator, behind the same interface as the GPUs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from deg.compiler import evaluate
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.errors import BackendError
+from deg.compiler.ir import VECTOR_BYTES
+from deg.compiler.target import Target
+from deg.runtime.array import Array
+from deg.runtime.device import Device, Job, Runner
+from deg.runtime.layout import Layout
+
+
+class ReferenceDevice(Device):
+    name = "reference"
+    description = f"NumPy {np.__version__}"
+    target = Target("numpy", "reference", f64=True)
+    software = True
+
+    def synchronize(self) -> None:
+        """Every call has finished by the time it returns."""
+
+    def allocate(self, size: int) -> tuple[np.ndarray, int]:
+        try:
+            memory = np.empty(max(size, VECTOR_BYTES), np.uint8)
+        except (MemoryError, ValueError):
+            raise BackendError(f"reference: out of memory for an array of {size:,} bytes") from None
+        return memory, memory.ctypes.data
+
+    def clear(self, memory: np.ndarray) -> None:
+        memory.fill(0)
+
+    def overwrite(self, array: Array, data: np.ndarray) -> None:
+        _view(array, array.layout)[...] = data
+
+    def download(self, array: Array) -> np.ndarray:
+        return _view(array, array.layout).copy()
+
+    def copier(self, source: Layout, target: Layout) -> Runner:
+        return lambda arrays: np.copyto(_view(arrays[1], target), _view(arrays[0], source))
+
+    def prepare(self, job: Job) -> Runner:
+        def run(arrays: Sequence[Array]) -> None:
+            views = {name: _view(one, layout) for one, (name, layout) in zip(arrays, job.layouts.items(), strict=True)}
+            try:
+                evaluate.run(job.program, views, job.values)
+            except MemoryError:
+                raise BackendError(f"{job.program.name}: the reference backend ran out of memory") from None
+
+        return run
+
+
+def _view(array: Array, layout: Layout) -> np.ndarray:
+    strides = [stride * layout.itemsize for stride in layout.strides]
+    return np.ndarray(layout.shape, DTYPES[layout.dtype].numpy, array.memory, array.offset, strides)

@@ -1,0 +1,32 @@
+"""The programs and plans in use, kept so that a new shape or scalar finds its variant already compiled."""
+
+import dataclasses
+from functools import lru_cache
+
+from deg.backends import code
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.elaborate import elaborate
+from deg.compiler.facts import LARGEST_SIZE
+from deg.compiler.ir import Program
+from deg.compiler.plan import Plan
+from deg.compiler.target import Target
+from deg.runtime.device import Job
+
+KEPT = 1024
+
+program_of = lru_cache(KEPT)(elaborate)
+
+
+@lru_cache(KEPT)
+def plan_of(program: Program, target: Target, pieces: tuple[tuple[str, int], ...] = (), wide: bool = False) -> Plan:
+    variant = dataclasses.replace(program.variant, pieces=pieces, wide=wide)
+    return code.plan_for(dataclasses.replace(program, variant=variant), target)
+
+
+def long_arguments(job: Job) -> list[str]:
+    """The tensors that a 32-bit offset cannot cross."""
+    return [name for name, layout in job.layouts.items() if layout.span > LARGEST_SIZE * layout.itemsize]
+
+
+def long_scratch(plan: Plan, sizes: dict[str, int]) -> list[str]:
+    return [name for name, size in sizes.items() if size > LARGEST_SIZE * DTYPES[plan.scratch[name].dtype].size]

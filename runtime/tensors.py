@@ -1,0 +1,106 @@
+"""The tensors that callers bring, NumPy's and torch's. torch is never imported here: who has a tensor has done so."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN, TENSOR_TYPES
+from deg.compiler.errors import ArgumentError
+from deg.runtime.layout import Layout
+
+# NumPy and torch agree on these spellings. u4 has none: it travels as u8.
+_NAMES = {dtype.numpy.name: name for name, dtype in DTYPES.items() if name != "u4"}
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def torch_dtype(dtype: str) -> Any:
+    return getattr(sys.modules["torch"], DTYPES[dtype].numpy.name)
+
+
+def dtype_name(dtype: Any) -> str:
+    """deg's name for a type of NumPy's or torch's. Anything else keeps its own spelling."""
+    text = (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+    return _NAMES.get(text, text)
+
+
+def stored_type(dtype: Any) -> str:
+    """The type of a device array that holds such values."""
+    name = dtype_name(dtype)
+    name = {"i64": "i32", "u4": "u8"}.get(name, name)
+    if name not in TENSOR_TYPES:
+        raise ArgumentError(f"the type of an array should be one of {', '.join(TENSOR_TYPES)}, but is {name}")
+    return name
+
+
+def layout_of(tensor: Any) -> Layout:
+    if is_torch(tensor):
+        return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
+    # A field of a packed record steps by no whole count of elements. Rounding away from 0 keeps it clear of itself.
+    strides = tuple(-(-step // tensor.itemsize) if step > 0 else step // tensor.itemsize for step in tensor.strides)
+    return Layout(dtype_name(tensor.dtype), tensor.shape, strides, tensor.ctypes.data)
+
+
+def check_readable(tensor: Any, what: str) -> None:
+    """Refuses the tensors that are not plain elements in memory."""
+    if is_torch(tensor):
+        if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
+            raise ArgumentError(f"{what} should be a plain strided tensor, but is sparse or nested")
+        if tensor.is_meta:
+            raise ArgumentError(f"{what} should hold data, but is on the meta device")
+    elif isinstance(tensor, np.ma.MaskedArray):
+        raise ArgumentError(f"{what} should be a plain array, but is a masked one; call `.filled()`")
+
+
+def from_list(values: Any, dtype: str | None, what: str) -> np.ndarray:
+    """Nested lists as an array. Without a type, floats become f32 and whole numbers i32."""
+    try:
+        found = np.array(values)
+    except ValueError:
+        raise ArgumentError(f"{what} should be a rectangular list, but its rows differ in length") from None
+    natural = {"f": "f32", "i": "i32", "b": "bool"}.get(found.dtype.kind)
+    if natural is None:
+        raise ArgumentError(f"{what} should be a list of numbers, but holds {found.dtype}")
+    dtype = dtype or natural
+    limits = (0, 1) if dtype == "bool" else DTYPES[dtype].limits
+    if limits and found.size:
+        if natural == "f32":
+            raise ArgumentError(f"{what} should hold {dtype} values, but is a list of floats")
+        if dtype != "i32" and not limits[0] <= found.min() <= found.max() <= limits[1]:
+            raise ArgumentError(f"{what} should hold values from {limits[0]} to {limits[1]}, but has others")
+    return converted(found, dtype)
+
+
+def converted(array: np.ndarray, dtype: str) -> np.ndarray:
+    """A dense array of this type. int64 saturates."""
+    if dtype == "i32" and array.dtype == np.int64:
+        array = np.clip(array, I32_MIN, I32_MAX)
+    return np.asarray(array, DTYPES[dtype].numpy, order="C")
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    if not is_torch(tensor):
+        return np.asarray(tensor)
+    tensor = tensor.detach().cpu()
+    if dtype_name(tensor.dtype) == "bf16":
+        return tensor.view(sys.modules["torch"].int16).numpy().view(DTYPES["bf16"].numpy)
+    return tensor.numpy()
+
+
+def to_torch(array: np.ndarray) -> Any:
+    """A tensor on the array's memory."""
+    torch = sys.modules["torch"]
+    if dtype_name(array.dtype) == "bf16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def fill(tensor: Any, array: np.ndarray) -> None:
+    if is_torch(tensor):
+        tensor.data.copy_(to_torch(array))
+    else:
+        tensor[...] = array

@@ -1,0 +1,96 @@
+"""Notes which variants a run uses, so that `deg-compile --from` can build just those."""
+
+import json
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from deg.compiler.errors import ArgumentError
+from deg.compiler.ir import Variant
+
+VERSION = 1
+
+_SETS = ("absent", "aliased", "strided", "even")
+
+
+@dataclass(frozen=True)
+class Note:
+    kernel: str
+    variant: Variant
+    values: dict[str, Any]
+    """The dimensions, scalars and strides of the largest call."""
+    spans: dict[str, int]
+    """The most bytes that each tensor spanned in any call."""
+
+
+listeners: list[dict[tuple[str, Variant], Note]] = []
+_lock = threading.Lock()
+
+
+def add(note: Note) -> None:
+    note = replace(note, variant=replace(note.variant, int64=frozenset()))
+    with _lock:
+        for notes in listeners:
+            known = notes.setdefault((note.kernel, note.variant), note)
+            largest = max(known, note, key=lambda one: sum(one.spans.values()))
+            spans = {name: max(span, known.spans[name]) for name, span in note.spans.items()}
+            notes[note.kernel, note.variant] = replace(largest, spans=spans)
+
+
+@contextmanager
+def trace(path: str | PathLike[str]) -> Iterator[None]:
+    """Writes to `path` the variants that any thread uses inside the block. A block that raises writes nothing."""
+    file = Path(path).absolute()
+    if file.is_dir() or not file.parent.is_dir():
+        raise ArgumentError(f"{path}: a trace should be a file in a folder that exists")
+    notes: dict[tuple[str, Variant], Note] = {}
+    with _lock:
+        listeners.append(notes)
+    try:
+        yield
+    finally:
+        with _lock:
+            listeners[:] = [other for other in listeners if other is not notes]
+    text = json.dumps({"version": VERSION, "calls": [_entry(note) for note in notes.values()]}, indent=1)
+    try:
+        file.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot write the trace: {error.strerror}") from None
+
+
+def _entry(note: Note) -> dict[str, Any]:
+    variant = note.variant
+    # JSON has no infinity, so a scalar that is not finite goes as text.
+    values = {name: value if math.isfinite(value) else str(value) for name, value in note.values.items()}
+    sets = {field: sorted(getattr(variant, field)) for field in _SETS}
+    compiled_in = {"sizes": dict(variant.sizes), "types": dict(variant.types), **sets}
+    return {"kernel": note.kernel, **compiled_in, "values": values, "spans": note.spans}
+
+
+def read(path: str | PathLike[str]) -> list[Note]:
+    """The notes in a trace. Whether they fit some spec is for the caller to check."""
+    try:
+        document = json.loads(Path(path).read_text(encoding="utf-8"))
+        if document["version"] != VERSION:
+            raise ArgumentError(f"{path}: this trace has version {document['version']}, not {VERSION}; record it again")
+        return [_note(entry) for entry in document["calls"]]
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot read the trace: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ArgumentError(f"{path}: this is not a trace; write one with `with deg.trace(...)`") from None
+
+
+def _note(entry: dict[str, Any]) -> Note:
+    sizes, types = tuple(entry["sizes"].items()), tuple(sorted(entry["types"].items()))
+    names = [entry["kernel"], *entry["types"].values(), *(name for field in _SETS for name in entry[field])]
+    counts = [*entry["sizes"].values(), *entry["spans"].values()]
+    if not all(isinstance(name, str) for name in names) or not all(type(n) is int and n >= 0 for n in counts):
+        raise ValueError
+    values = {name: value if isinstance(value, int) else float(value) for name, value in entry["values"].items()}
+    sets: dict[str, Any] = {field: frozenset(entry[field]) for field in _SETS}
+    return Note(entry["kernel"], Variant(sizes, types, **sets), values, entry["spans"])

@@ -9,7 +9,7 @@ from deg.compiler.target import Target
 from deg.runtime.driver import Dispatch
 
 WORK_PER_CORE = 4e9
-"""Multiply-adds in one submission. A core peaks near 1e11 a second, so this is 0.4 s for a kernel at a tenth of that."""
+"""Multiply-adds in one submission. A core peaks near 1e11 a second, so at a tenth of that this is 0.4 s."""
 
 BATCH_LAUNCHES = 32
 """Eager launches wait for this many others, because a submission costs the host far more than a launch."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from deg.compiler.errors import BackendError
+from deg.compiler.errors import BackendError, UnsupportedError
 from deg.runtime.driver import Memory
 
 LEAST_BLOCK = 256
@@ -77,7 +77,7 @@ class Pool:
     def allocate(self, size: int) -> PooledMemory:
         size = round_up(max(size, 1), 16)
         if size > self._largest:
-            raise BackendError(
+            raise UnsupportedError(
                 f"An array of {size:,} bytes is over this device's limit of {self._largest:,} bytes for one buffer."
             )
         self._collect()

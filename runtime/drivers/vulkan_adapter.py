@@ -17,9 +17,6 @@ MATRICES, MATRICES_RELEASE = "VK_KHR_cooperative_matrix", 255
 BFLOAT16, BFLOAT16_RELEASE = "VK_KHR_shader_bfloat16", 311
 PUSH_DESCRIPTORS = "VK_KHR_push_descriptor"
 
-MAX_BUFFERS = 31
-"""With the uniform buffer, as many descriptors as can always be pushed."""
-
 # The `vulkan` package predates VK_KHR_shader_bfloat16.
 STRUCTURE_TYPE_BFLOAT16_FEATURES = COMPONENT_TYPE_BFLOAT16 = 1000141000
 OPERAND_TYPES = {vk.VK_COMPONENT_TYPE_FLOAT16_KHR: "f16", COMPONENT_TYPE_BFLOAT16: "bf16"}
@@ -76,7 +73,7 @@ class Adapter:
             cores=self._cores(),
             max_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
             shared_bytes=limits.maxComputeSharedMemorySize,
-            max_buffers=min(limits.maxPerStageDescriptorStorageBuffers, MAX_BUFFERS),
+            max_buffers=limits.maxPerStageDescriptorStorageBuffers,
             binding_bytes=limits.maxStorageBufferRange,
             subgroup=self._least_subgroup(),
         )

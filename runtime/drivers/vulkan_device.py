@@ -8,7 +8,7 @@ import vulkan as vk
 from vulkan import ffi, lib
 
 from deg.backends import glslang
-from deg.runtime.drivers.adapters import Adjust, Kind
+from deg.runtime.drivers.adapters import Adjust, Kind, quiet_listing
 from deg.runtime.drivers.pool import OutOfMemory
 from deg.runtime.drivers.vulkan_adapter import PUSH_DESCRIPTORS, best_adapter
 from deg.runtime.drivers.vulkan_instance import Instance
@@ -40,7 +40,8 @@ class Buffer:
 
 class Device:
     def __init__(self, adjust: Adjust | None) -> None:
-        instance = Instance()
+        with quiet_listing():
+            instance = Instance()
         self.guard, self.check = instance.guard, instance.check
         self.adapter = adapter = best_adapter(instance)
         glslang.executable()  # Without it no shader could be built.

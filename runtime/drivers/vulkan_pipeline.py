@@ -41,7 +41,7 @@ class Pipeline:
         )
 
     def writes(self, spans: Sequence[int]) -> Any:
-        """`spans` has a buffer's number, an offset and a size for each binding. The result is good until the next call."""
+        """`spans` has each binding's buffer number, offset and size. The result is good until the next call."""
         self._span_format.pack_into(self._span_bytes, 0, *spans)
         return self._writes
 

@@ -4,6 +4,7 @@ These are calls to wgpu-native's C API, which the `wgpu` package ships. Its Pyth
 a dispatch, and offer no way to leave out the bounds checks that deg's shaders already hold.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,19 @@ from wgpu.backends.wgpu_native import ffi, lib
 from deg.backends.code import Shader
 from deg.compiler.errors import BackendError
 from deg.compiler.target import Target
-from deg.runtime.drivers.adapters import DRIVER_ADVICE, GUESSED_CORES, Adjust, Kind, shader_target
+from deg.runtime.drivers.adapters import (
+    AMD,
+    DRIVER_ADVICE,
+    GUESSED_CORES,
+    INTEL,
+    NVIDIA,
+    Adjust,
+    Kind,
+    quiet_listing,
+    shader_target,
+)
 from deg.runtime.drivers.guard import Guard
 from deg.runtime.drivers.pool import OutOfMemory
-
-MAX_BUFFERS = 31
 
 # Flags that the header writes as shifts, which cffi cannot read.
 VULKAN, METAL, DIRECT3D12 = 1, 4, 8
@@ -49,7 +58,8 @@ class Adapter:
 class Device:
     def __init__(self, adjust: Adjust | None) -> None:
         self.guard = Guard("WebGPU")
-        adapter = _best_adapter()
+        with quiet_listing():
+            adapter = _best_adapter()
         self.software = adapter.kind == Kind.SOFTWARE
         self.limits = ffi.new("WGPULimits *")
         lib.wgpuAdapterGetLimits(adapter.handle, self.limits)
@@ -163,10 +173,20 @@ def _best_adapter() -> Adapter:
 def _describe(handle: Any) -> Adapter:
     info = ffi.new("WGPUAdapterInfo *")
     lib.wgpuAdapterGetInfo(handle, info)
-    subgroup = info.subgroupMinSize if lib.wgpuAdapterHasFeature(handle, lib.WGPUNativeFeature_Subgroup) else 0
+    subgroup = _least_subgroup(info) if lib.wgpuAdapterHasFeature(handle, lib.WGPUNativeFeature_Subgroup) else 0
     adapter = Adapter(handle, KINDS.get(info.adapterType, Kind.OTHER), text(info.device), info.vendorID, subgroup)
     lib.wgpuAdapterInfoFreeMembers(info[0])
     return adapter
+
+
+def _least_subgroup(info: Any) -> int:
+    """wgpu-native may leave the size out. Then it is the least that the vendor's GPUs have, or that WebGPU allows."""
+    name = text(info.device)
+    if info.subgroupMinSize:
+        return info.subgroupMinSize
+    if vector := re.fullmatch(r"llvmpipe .*, (\d+) bits\)", name):
+        return int(vector[1]) // 32
+    return 32 if name.startswith("Apple") else {NVIDIA: 32, AMD: 32, INTEL: 8}.get(info.vendorID, 4)
 
 
 def _target(adapter: Adapter, limits: Any) -> Target:
@@ -177,7 +197,7 @@ def _target(adapter: Adapter, limits: Any) -> Target:
         cores=GUESSED_CORES[adapter.kind],
         max_threads=min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX),
         shared_bytes=limits.maxComputeWorkgroupStorageSize,
-        max_buffers=min(limits.maxStorageBuffersPerShaderStage, MAX_BUFFERS),
+        max_buffers=limits.maxStorageBuffersPerShaderStage,
         binding_bytes=limits.maxStorageBufferBindingSize,
         subgroup=adapter.subgroup,
     )

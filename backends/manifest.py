@@ -1,7 +1,7 @@
 """`manifest.json`: signatures and launch plans as plain JSON, for whatever launches code that was built ahead of time.
 
 An expression is a number, a truth value, the name of one of the call's values, or `[op, operand, ...]`, where `op` is
-one of `compiler.operations`, a type to convert to, or `inf` or `nan` with no operand. `compiler.host` gives the meaning.
+one of `compiler.operations`, a type to convert to, or `inf` or `nan` with no operand. `compiler.host` defines them.
 """
 
 import ast

@@ -1,0 +1,185 @@
+"""Checks a case of a kernel on one backend: against the reference, and for batch invariance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import deg
+from deg.compiler import host, ir
+from deg.compiler.cases import variant_of
+from deg.compiler.elaborate import elaborate
+from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedError
+from deg.compiler.expr import size, static, walk
+from deg.compiler.spec import Case, Spec
+from deg.samples import Arguments, arguments_for, poison
+
+TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.6e-2}
+"""The most that ‖got − want‖ / ‖want‖ may be."""
+
+Outputs = dict[str, np.ndarray]
+
+_GUARD = 64  # elements on each side of an output, which no kernel may touch
+
+
+class Mismatch(Error):
+    """A result is wrong. The message says where and by how much."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    """pass, fail or unsupported."""
+    detail: str = ""
+    error: float = 0
+    """The largest relative error of an output."""
+    invariant: bool = False
+    """Whether rows were run alone too, and gave the same bits."""
+    device_failed: bool = False
+    """Whether the backend raised an error, after which its device may be unusable."""
+
+
+def tolerances_for(program: ir.Program, case: Case) -> dict[str, float]:
+    """For each written tensor: the case's own, 0 for copies and integers, else that of the narrowest type in use."""
+    stores = list(ir.stores_in(program.body))
+    types = {node.dtype for node in walk(store.value for store in stores)}
+    loosest = max(TOLERANCES.get(dtype, 0) for dtype in {"f32", *types})
+    computed = {store.tensor for store in stores if store.value.op != "load" or not store.value.attr.is_argument}
+    usual = {
+        name: loosest if tensor in computed and tensor.dtype in TOLERANCES else 0
+        for name, tensor in program.tensors.items()
+        if tensor.role != "in"
+    }
+    return usual if case.tolerance is None else dict.fromkeys(usual, case.tolerance)
+
+
+def compare(got: np.ndarray, want: np.ndarray, tolerance: float, name: str = "result") -> float:
+    """Returns the relative error, or raises Mismatch. NaN always fails, and infinities must be the same."""
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        raise Mismatch(f"`{name}` is {got.dtype}{list(got.shape)}, and should be {want.dtype}{list(want.shape)}")
+    got, want = got.astype(np.float64), want.astype(np.float64)
+
+    def mismatch(what: str, badness: np.ndarray) -> Mismatch:
+        at = tuple(int(one) for one in np.unravel_index(np.argmax(badness), badness.shape))
+        return Mismatch(f"`{name}` {what}: at {list(at)} it is {got[at]:.8g}, and should be {want[at]:.8g}")
+
+    if np.isnan(want).any():
+        raise Mismatch(f"the reference gives NaN in `{name}`: name values in the case for which the kernel is defined")
+    if (nans := np.isnan(got)).any():
+        raise mismatch(f"has NaN or is not written in {nans.sum()} of {got.size} places", nans)
+    finite = np.isfinite(got) & np.isfinite(want)
+    if (unequal := ~finite & (got != want)).any():
+        raise mismatch("differs in an infinity", unequal)
+    difference = np.subtract(got, want, out=np.zeros(got.shape), where=finite)
+    distance, length = (math.sqrt(np.square(part).sum()) for part in (difference, want[finite]))
+    error = distance and (distance / length if length else math.inf)
+    if error > tolerance:
+        limit = f"over the tolerance of {tolerance:.1e}" if tolerance else "and must be exact"
+        raise mismatch(f"is off by {error:.1e}, {limit}", np.abs(difference))
+    return error
+
+
+def run(kernel: Callable[..., Any], spec: Spec, arguments: Arguments, backend: str) -> Outputs:
+    """Calls a kernel on copies of these arguments. Returns the tensors that it writes, after checking their guards."""
+    device = deg.device(backend)
+    placed, guarded = dict(arguments), {}
+    for name, value in arguments.items():
+        if spec.parameters[name].is_written:
+            guard = poison([_GUARD], value.dtype)
+            guarded[name] = device.array(np.concatenate([guard, value.ravel(), guard]))
+            placed[name] = guarded[name][_GUARD : _GUARD + value.size].reshape(value.shape)
+        elif spec.parameters[name].is_tensor:
+            placed[name] = device.array(value)
+    kernel(**placed)
+    outputs = {}
+    for name, whole in guarded.items():
+        before, inside, after = np.split(whole.numpy(), [_GUARD, -_GUARD])
+        if not before.tobytes() == after.tobytes() == poison([_GUARD], inside.dtype).tobytes():
+            raise Mismatch(f"memory next to `{name}` was overwritten")
+        outputs[name] = inside.reshape(arguments[name].shape)
+    return outputs
+
+
+def batch_row(spec: Spec, arguments: Arguments, row: int) -> Arguments:
+    """The same tensors with the batch cut down to one row. An axis of `B + 1` keeps two entries, and so on."""
+    alone = dict(arguments)
+    for name, value in arguments.items():
+        for axis, extent in enumerate(spec.parameters[name].shape):
+            if spec.batch and (extra := static(extent - size(spec.batch))) is not None and extra >= 0:
+                alone[name] = value = value[(slice(None),) * axis + (slice(row, row + 1 + extra),)]
+    return alone
+
+
+@dataclass(eq=False)
+class Trial:
+    """A case's arguments and the reference's results, to which any number of backends can be held."""
+
+    kernel: Callable[..., Any]
+    spec: Spec
+    case: Case
+    seed: int = 0
+
+    @cached_property
+    def program(self) -> ir.Program:
+        return elaborate(self.spec, variant_of(self.spec, self.case))
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return arguments_for(self.spec, self.case, self.seed, self.program)
+
+    @cached_property
+    def expected(self) -> Outputs:
+        return run(self.kernel, self.spec, self.arguments, "reference")
+
+    @cached_property
+    def rows(self) -> list[int]:
+        """The rows to try alone: those that mean the same alone, as the reference shows."""
+        count = self.case.sizes[self.spec.batch] if self.spec.batch else 0
+        return [row for row in sorted({count // 3, count - 1}) if count > 1 and self._stands_alone(row)]
+
+    def check(self, backend: str) -> Verdict:
+        try:
+            got = run(self.kernel, self.spec, self.arguments, backend)
+            error = self.error_of(got)
+            for row in self.rows:
+                self.ensure_invariant(got, row, backend)
+        except UnsupportedError as refusal:
+            return Verdict("unsupported", str(refusal))
+        except Error as failure:
+            return Verdict("fail", str(failure), device_failed=isinstance(failure, BackendError))
+        return Verdict("pass", error=error, invariant=bool(self.rows))
+
+    def error_of(self, got: Outputs) -> float:
+        """The largest relative error, or Mismatch if one is over its tolerance."""
+        tolerances = tolerances_for(self.program, self.case)
+        return max(
+            (compare(got[name], want, tolerances[name], name) for name, want in self.expected.items()), default=0
+        )
+
+    def ensure_invariant(self, batched: Outputs, row: int, backend: str) -> None:
+        for name, (alone, among) in self._alone_and_among(batched, row, backend).items():
+            if alone.tobytes() != among.tobytes():
+                raise Mismatch(f"`{name}` is not invariant: row {row} has other bits alone than in the batch")
+
+    def _alone_and_among(self, batched: Outputs, row: int, backend: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        alone = run(self.kernel, self.spec, batch_row(self.spec, self.arguments, row), backend)
+        among = batch_row(self.spec, batched, row)
+        names = [
+            name
+            for name in batched
+            if self.spec.batch in map(host.name_of, host.inputs(self.spec.parameters[name].shape))
+        ]
+        return {name: (alone[name], among[name]) for name in names}
+
+    def _stands_alone(self, row: int) -> bool:
+        """A row does not if it uses its own number or its neighbours, or if a batch of one breaks an assert."""
+        try:
+            pairs = self._alone_and_among(self.expected, row, "reference")
+            for alone, among in pairs.values():
+                compare(alone, among, 1e-9)
+        except (ArgumentError, Mismatch):
+            return False
+        return bool(pairs)

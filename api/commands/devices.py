@@ -1,0 +1,57 @@
+"""`deg devices`, and the choice of backends for the other commands."""
+
+from collections.abc import Sequence
+
+import click
+
+from deg.commands.common import print_table
+from deg.runtime import discovery
+from deg.runtime.device import Device
+
+backend_option = click.option(
+    "-b",
+    "--backend",
+    "backends",
+    type=click.Choice(discovery.BACKENDS),
+    multiple=True,
+    help="Only this backend. Repeatable.",
+)
+
+
+@click.command()
+def devices() -> None:
+    """Lists the backends, with what each runs on or what it lacks."""
+    rows = [
+        [name, "found", f"{device.description}\n{_abilities(device)}".strip()] if device else [name, "missing", problem]
+        for name, device, problem in ((one.name, one.device, one.problem) for one in discovery.survey())
+    ]
+    print_table(["backend", "status", "device"], rows)
+    print(f"\nCalls on host arrays go to {discovery.device().name}.")
+
+
+def backends_to_use(named: Sequence[str]) -> list[str]:
+    """Those named, which must all be present. With none, all that run generated code, or else the reference."""
+    if named:
+        chosen = [discovery.device(name) for name in dict.fromkeys(named)]
+    else:
+        findings = discovery.survey()
+        for missing in (one for one in findings if not one.device):
+            click.echo(f"{missing.name} is left out: {missing.problem}", err=True)
+        chosen = [one.device for one in findings if one.device]
+        chosen = [one for one in chosen if one.name != "reference"] or chosen
+    for device in chosen:
+        click.echo(f"{device.name}: {device.description}", err=True)
+    return [device.name for device in chosen]
+
+
+def _abilities(device: Device) -> str:
+    target = device.target
+    if device.name == "reference":
+        return ""
+    facts = ["runs on the CPU, so it is used only when asked for by name"] * device.software
+    if target.is_shader:
+        halves = ", ".join(dict.fromkeys(shape.dtype for shape in target.matrices))
+        facts.append(f"subgroups of {target.subgroup} or more" if target.subgroup else "no subgroups")
+        facts.append(f"matrix units for {halves}" if halves else "no matrix units")
+        facts.append(f"{target.max_buffers} bindings of {target.binding_bytes // 2**20} MiB")
+    return "; ".join([*facts, "f64" if target.f64 else "no f64"])

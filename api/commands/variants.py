@@ -1,0 +1,175 @@
+"""Decides which variants a build holds: from the cases, from `--set`, or from a list of variants."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import click
+import numpy as np
+
+from deg.compiler import host
+from deg.compiler.cases import scalar_values, variant_of
+from deg.compiler.dtypes import DTYPES, NAMED_TYPES, OPEN_TYPES
+from deg.compiler.facts import LARGEST_SIZE
+from deg.compiler.ir import Variant
+from deg.compiler.source import suggest
+from deg.compiler.spec import Case, Spec
+from deg.compiler.target import Target
+
+Settings = dict[str, list[int | str]]
+"""The values that `--set` gives each name."""
+
+BINDING_ALIGNMENT = 256
+"""A binding starts on a multiple of this, so up to this many bytes before a view count toward its size."""
+
+set_option = click.option(
+    "--set",
+    "sets",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="A size or a type in place of the cases' own. Repeatable.",
+)
+
+
+@dataclass
+class Wanted:
+    """The variants of one kernel, each with the cases that it runs."""
+
+    spec: Spec
+    variants: dict[Variant, list[Case]] = field(default_factory=dict)
+
+    def add(self, variant: Variant, cases: Iterable[Case] = ()) -> None:
+        self.variants.setdefault(variant, []).extend(cases)
+
+
+def read_settings(texts: Sequence[str], specs: Sequence[Spec]) -> Settings:
+    settings: Settings = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        sizes = [spec for spec in specs if name in spec.dimensions]
+        types = [spec for spec in specs if name in _type_names(spec)]
+        allowed = NAMED_TYPES if any(name in spec.parameters for spec in types) else OPEN_TYPES
+        if not equals:
+            problem = "write NAME=VALUE, as in C=4096 or T=f16"
+        elif not sizes and not types:
+            known = sorted({one for spec in specs for one in (*spec.dimensions, *_type_names(spec))})
+            mend = suggest(name, known, f"They are {', '.join(known) or 'all fixed'}.")
+            scalar = any(one.kind == "scalar" for spec in specs if (one := spec.parameters.get(name)))
+            problem = f"`{name}` is not a dimension or a type. {'Scalars are given at the call.' if scalar else mend}"
+        elif sizes and value.isdecimal() and len(value) <= 10 and int(value) <= LARGEST_SIZE:
+            settings.setdefault(name, []).append(int(value))
+            continue
+        elif types and value in allowed:
+            settings.setdefault(name, []).append(value)
+            continue
+        else:
+            kinds = [f"a whole number from 0 to {LARGEST_SIZE}"] * bool(sizes)
+            problem = f"`{name}` is {', or '.join(kinds + ['one of ' + ', '.join(allowed)] * bool(types))}"
+        raise click.BadParameter(f"{text}: {problem}", param_hint="--set")
+    return settings
+
+
+def unknown_sizes(spec: Spec, settings: Settings) -> list[str]:
+    """The compiled-in dimensions that neither a case nor `--set` gives."""
+    given = _own_settings(spec, settings)
+    return [] if spec.cases else [name for name in spec.dimensions if name not in (*spec.run_time, *given)]
+
+
+def from_cases(wanted: Wanted, settings: Settings, target: Target) -> None:
+    spec = wanted.spec
+    reusing = frozenset(name for name, parameter in spec.parameters.items() if parameter.reuses)
+    for case, runs in cases_with(spec, settings):
+        variant = variant_of(spec, case)
+        sizes = tensor_bytes(spec, case)
+        wanted.add(for_target(spec, variant, sizes, target), [case] * runs)
+        if reusing:
+            wanted.add(for_target(spec, dataclasses.replace(variant, aliased=reusing), sizes, target))
+
+
+def tensor_bytes(spec: Spec, case: Case) -> dict[str, int]:
+    """The size of each tensor whose shape the case fixes."""
+    values, sizes = scalar_values(spec, case.sizes | case.scalars), {}
+    for name, parameter in spec.parameters.items():
+        if parameter.is_tensor and all(host.name_of(leaf) in values for leaf in host.inputs(parameter.shape)):
+            dtype = case.types.get(parameter.type, parameter.type)
+            shape = [host.evaluate(extent, values) for extent in parameter.shape]
+            shape[-1] = (shape[-1] + 1) // 2 if dtype == "u4" else shape[-1]
+            sizes[name] = math.prod(shape) * DTYPES[dtype].size
+    return sizes
+
+
+def for_target(spec: Spec, variant: Variant, sizes: dict[str, int], target: Target) -> Variant:
+    """The variant as it is built ahead of time: for dense tensors, which are `sizes` bytes long where that is known."""
+    dense = dataclasses.replace(variant, types=tuple(sorted(variant.types)), strided=frozenset())
+    if not target.is_shader:
+        return dataclasses.replace(dense, pieces=())
+    pieces = {
+        name: -(-(size + BINDING_ALIGNMENT) // target.binding_bytes)
+        for name, size in sizes.items()
+        if size > target.binding_bytes and name not in variant.absent | variant.aliased
+    }
+    return dataclasses.replace(dense, pieces=tuple(sorted(pieces.items())), int64=frozenset(), wide=False)
+
+
+def fits(spec: Spec, variant: Variant) -> bool:
+    """Whether a variant that was noted earlier still describes this kernel."""
+    sizes = {name for name in spec.dimensions if name not in spec.run_time}
+    optional = {name for name, one in spec.parameters.items() if one.is_tensor and one.optional}
+    reusing = {name for name, one in spec.parameters.items() if one.reuses}
+    names = dict(variant.sizes).keys() == sizes and dict(variant.types).keys() == set(_type_names(spec))
+    return names and variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
+
+
+def label(variant: Variant) -> str:
+    """A variant on one line."""
+    words = [f"{name}={value}" for name, value in (*variant.sizes, *variant.types)]
+    groups = {"without": variant.absent, "in place": variant.aliased, "multiple of 8": variant.even}
+    groups |= {"int64": variant.int64, "in pieces": frozenset(dict(variant.pieces))}
+    words += [f"({what}: {', '.join(sorted(names))})" for what, names in groups.items() if names]
+    return " ".join(words + ["(64-bit offsets)"] * variant.wide)
+
+
+def _type_names(spec: Spec) -> list[str]:
+    return [*spec.type_variables, *(name for name, parameter in spec.parameters.items() if parameter.kind == "dtype")]
+
+
+def _own_settings(spec: Spec, settings: Settings) -> Settings:
+    """One kernel's `G` can be a size and another's a type."""
+
+    def suits(name: str, value: int | str) -> bool:
+        if isinstance(value, int):
+            return name in spec.dimensions
+        return name in _type_names(spec) and (name in spec.parameters or value in OPEN_TYPES)
+
+    return {name: own for name, values in settings.items() if (own := [one for one in values if suits(name, one)])}
+
+
+def cases_with(spec: Spec, settings: Settings) -> Iterator[tuple[Case, bool]]:
+    """The cases with each combination of settings put in, and whether each can still be run."""
+    settings = _own_settings(spec, settings)
+    for values in itertools.product(*settings.values()):
+        chosen = dict(zip(settings, values, strict=True))
+        sizes = {name: value for name, value in chosen.items() if isinstance(value, int)}
+        types = {name: value for name, value in chosen.items() if isinstance(value, str)}
+        # `--set T=f16` starts from the cases that have it, so that their other types are f16 too.
+        cases = spec.cases or _blank_cases(spec)
+        nearest = max(len(types.items() & case.types.items()) for case in cases)
+        for case in cases:
+            if len(types.items() & case.types.items()) == nearest:
+                changed = dataclasses.replace(case, sizes=case.sizes | sizes, types=case.types | types)
+                yield changed, bool(spec.cases) and _values_fit(spec, changed)
+
+
+def _blank_cases(spec: Spec) -> list[Case]:
+    chosen = {name: one.default_text for name, one in spec.parameters.items() if one.kind == "dtype" and one.optional}
+    return [Case({}, dict.fromkeys(_type_names(spec), dtype) | chosen, {}, {}) for dtype in OPEN_TYPES]
+
+
+def _values_fit(spec: Spec, case: Case) -> bool:
+    values = scalar_values(spec, case.sizes | case.scalars)
+    return all(
+        np.size(given) == math.prod(host.evaluate(extent, values) for extent in spec.parameters[name].shape)
+        for name, given in case.tensors.items()
+    )

@@ -43,8 +43,9 @@ class _Triton(Listing):
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
         super().__init__(kernel.body, kernel.labels)
         self.kernel = kernel
-        # The interpreter truncates to bf16 and cannot multiply in it.
-        self.soft_bf16 = plan.target.architecture == "interpreter"
+        # The interpreter truncates to bf16, and its `dot` is NumPy's, whose order of summing follows a row's place.
+        self.interpreted = plan.target.architecture == "interpreter"
+        self.interpretable = plan.target.architecture in ("interpreter", "")
         nodes = list(walk(expressions(kernel.body)))
         addressed = {one.attr for one in nodes if one.op == "fetch"} | {t for t, writes in kernel.tensors.items() if writes}
         self.pointers = {one: self.namer.suffixed(one.name, "_ptr") for one in kernel.tensors if one in addressed}
@@ -60,6 +61,9 @@ class _Triton(Listing):
     def expanded(self, value: Expr, axes: Axes) -> Text:
         """`value`, ready to broadcast over these axes."""
         text, own = self.text(value), axes_of(value)
+        if axes and not own and value.dtype == "bool" and self.interpretable:
+            # The interpreter turns a scalar truth into an integer when it broadcasts it.
+            return Text(f"(tl.full({[1] * len(axes)}, tl.cast({text.code}, tl.int32), tl.int32) != 0)")
         if not own or own == axes:
             return text
         return Text(f"{text.within(ATOM)}[{', '.join(':' if axis in own else 'None' for axis in axes)}]")
@@ -71,7 +75,7 @@ class _Triton(Listing):
             return Text(self.full(value, axes))
         if own == axes:
             return text
-        if own:
+        if own or (value.dtype == "bool" and self.interpretable):
             return Text(f"tl.broadcast_to({text.code}, {_shape(axes)})")
         return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[value.dtype]})")
 
@@ -83,7 +87,7 @@ class _Triton(Listing):
     def convert(self, code: str, source: str, dtype: str) -> str:
         if dtype == "i32" and (source in FLOATS or source == "i64"):
             return f"deg_saturate({code})"
-        if self.soft_bf16 and "bf16" in (source, dtype):
+        if self.interpreted and "bf16" in (source, dtype):
             return f"deg_{'to' if dtype == 'bf16' else 'from'}_bf16({code})"
         return f"tl.cast({code}, {TYPES[dtype]})"
 
@@ -123,7 +127,7 @@ class _Triton(Listing):
     def operand(self, value: Expr, first: Axis, second: Axis) -> str:
         axes = axes_of(first.lane, second.lane)
         code = self.filled(value, axes).code
-        code = self.convert(code, "bf16", "f32") if self.soft_bf16 and value.dtype == "bf16" else code
+        code = self.convert(code, value.dtype, "f32") if self.interpreted and value.dtype != "f32" else code
         return code if axes[0] is first else f"tl.trans({code})"
 
     def instruction(self, one: Instruction) -> Line:
@@ -142,7 +146,9 @@ class _Triton(Listing):
             case "dot", (a, b, scale) if target:
                 args = [self.operand(a, axes[0], one.attr), self.operand(b, one.attr, axes[1])]
                 start = self.text(target) if static(scale) == 1 else spell(" * ", [self.text(target), self.expanded(scale, axes)])
-                return Line("dot", self.text(target).code, [*args, start.code], a.dtype == "f32" or self.soft_bf16)
+                if self.interpreted:
+                    return Line("let", self.text(target).code, [f"deg_dot({', '.join(args)}, {start.code})"])
+                return Line("dot", self.text(target).code, [*args, start.code], a.dtype == "f32")
             case "put", (offset, value, mask):
                 stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
                 masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]

@@ -152,6 +152,7 @@ class _Attend(Emitter):
         own = frozenset.intersection(*[one.own for one in segments])
         groups, _ = self.start(own, const(1))
         merged = State.empty(self, "merged_", self.row_axis, self.column_axis)
+        self.stage_queries(segments)
         for segment in segments:
             span = capacity(segment.node, ranges_of(self.attention.rows))
             with self.rounds(segment, own) as this:
@@ -170,7 +171,9 @@ class _Attend(Emitter):
             chunk = self.let("chunk", self.floor(this.first, self.chunk) + slot * self.chunk)
             # Only a range that runs off its tensors has more chunks than slots; the last slot takes those too.
             end = select(slot < slots.count - 1, chunk + self.chunk, LARGEST_SIZE)
-            self.blocks_of(segment, this, state, chunk, end, span and minimum(span, self.chunk))
+            with self.block("if", None, [chunk < this.end]):
+                self.stage_queries([segment])
+                self.blocks_of(segment, this, state, chunk, end, span and minimum(span, self.chunk))
         at = [slot, *(self.scope[one].value for one in self.attention.rows)]
         for number, value in enumerate((state.top, state.mass)):
             self.put(slots.statistics, [*at, const(number)], value, self.row_ok & self.first_column)
@@ -267,31 +270,38 @@ class _Attend(Emitter):
         """Takes a round's keys from `low` to `high` into `state`, a block at a time."""
         tile, keys = self.tile, self.tile.keys
         first, end = maximum(low, self.floor(this.first, keys.size)), minimum(high, this.end)
-        with self.block("if", None, [first < end]):
+        with self.loop("block", first, end, keys.size, span, prefetch=True) as block:
+            key = self.named(segment.key.attr, block + keys.lane)
+            inside = self.named("key_ok", (key >= this.first) & (key < this.end))
+            place = Place(key, inside, segment.low, segment.high)
+            scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: place}
             for product, axis in zip(segment.products, tile.depths, strict=False):
-                if tile.stage_queries and (static(product.ends[1] - product.ends[0]) or I32_MAX) <= axis.size:
-                    query = self.operand(product.left, product, axis, const(0), self.scope)
-                    self.add("stage", None, [query], (self.row_axis, axis))
-            with self.loop("block", first, end, keys.size, span, prefetch=True) as block:
-                key = self.named(segment.key.attr, block + keys.lane)
-                inside = self.named("key_ok", (key >= this.first) & (key < this.end))
-                place = Place(key, inside, segment.low, segment.high)
-                scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: place}
-                for product, axis in zip(segment.products, tile.depths, strict=False):
-                    dots = self.dots(product, axis, shared) * self.value(product.outside, scope)
-                    self.remember(product.reduction, scope, dots)
-                score = self.variable("score", self.value(segment.score, scope), [self.row_axis, keys])
-                with self.block("if", None, [(block < this.common_first) | (block + keys.size > this.common_end)]):
-                    self.set(score, select((key >= this.low) & (key < this.high), score, ABSENT))
-                if segment.score.op == "select" and const(ABSENT) in segment.score.args:
-                    # A filter: a key that no row keeps may hold NaN, which a weight of 0 would not hide.
-                    test = self.value(segment.score.args[0], scope)
-                    if self.row_axis in axes_of(test):
-                        best = self.fold("best", "max", select(self.row_ok, score, ABSENT), [self.row_axis])
-                        inside &= best > ABSENT
-                    else:
-                        inside &= test if segment.score.args[2] is const(ABSENT) else ~test
-                self.absorb(state, score, zeroed(self.value(segment.value, shared), inside))
+                dots = self.dots(product, axis, shared) * self.value(product.outside, scope)
+                self.remember(product.reduction, scope, dots)
+            score = self.variable("score", self.value(segment.score, scope), [self.row_axis, keys])
+            with self.block("if", None, [(block < this.common_first) | (block + keys.size > this.common_end)]):
+                self.set(score, select((key >= this.low) & (key < this.high), score, ABSENT))
+            if segment.score.op == "select" and const(ABSENT) in segment.score.args:
+                # A filter: a key that no row keeps may hold NaN, which a weight of 0 would not hide.
+                test = self.value(segment.score.args[0], scope)
+                if self.row_axis in axes_of(test):
+                    best = self.fold("best", "max", select(self.row_ok, score, ABSENT), [self.row_axis])
+                    inside &= best > ABSENT
+                else:
+                    inside &= test if segment.score.args[2] is const(ABSENT) else ~test
+            self.absorb(state, score, zeroed(self.value(segment.value, shared), inside))
+
+    def stage_queries(self, segments: Sequence[Segment]) -> None:
+        """Loads the queries once, if they fit beside the keys and values."""
+        queries = {
+            self.operand(product.left, product, axis, const(0), self.scope): axis
+            for segment in segments
+            for product, axis in zip(segment.products, self.tile.depths, strict=False)
+            if (static(product.ends[1] - product.ends[0]) or I32_MAX) <= axis.size
+        }
+        if self.tile.stage_queries and len(queries) <= len(self.tile.depths):
+            for query, axis in queries.items():
+                self.add("stage", None, [query], (self.row_axis, axis))
 
     def operand(self, side: Expr, product: Product, axis: Axis, first: Expr, scope: Scope) -> Expr:
         low, high = (self.value(end, scope) for end in product.ends)

@@ -3,6 +3,7 @@
 import ast
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -119,7 +120,9 @@ def annotation(parameter: Parameter) -> str:
 
 
 def _shown(value: Any) -> str:
-    return f"{value!r:.40}" if isinstance(value, numbers.Number | str) else f"a {type(value).__name__}"
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"a whole number of {value.bit_length()} bits"
+    return f"{value!r:.40}" if isinstance(value, numbers.Number | str) else f"of type {type(value).__name__}"
 
 
 def _scalar(parameter: Parameter, value: Any) -> float | int | bool:
@@ -246,6 +249,6 @@ def _check_asserts(spec: Spec, variant: Variant, values: host.Values) -> None:
     for condition, text in program_of(spec, variant).asserts:
         if not host.evaluate(condition, values):
             known = {**values, **dict(variant.types)}
-            words = dict.fromkeys("".join(c if c.isalnum() or c == "_" else " " for c in text).split())
+            words = dict.fromkeys(re.findall(r"\w+", text))
             facts = ", ".join(f"{name} = {known[name]}" for name in [w for w in words if w in known] or known)
             raise ArgumentError(f"it needs `{text}`, but {facts}")

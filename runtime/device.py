@@ -13,14 +13,11 @@ from typing import Any
 import numpy as np
 
 from deg.compiler.errors import ArgumentError, BackendError
-from deg.compiler.ir import Program
+from deg.compiler.ir import VECTOR_BYTES, Program
 from deg.compiler.target import Target
 from deg.runtime import tensors
 from deg.runtime.array import Array, host_values, integers
 from deg.runtime.layout import Layout, Shape, dense
-
-ALIGNMENT = 256
-"""No device tells apart two addresses that differ by a multiple of this many bytes."""
 
 Runner = Callable[[Sequence[Any]], None]
 """Prepared work. It takes tensors that the device holds, laid out as those that it was prepared for."""
@@ -74,6 +71,8 @@ class Device(ABC):
     target: Target
     software: bool
     """Whether it runs on the CPU."""
+    alignment = VECTOR_BYTES
+    """Work prepared for one address serves any other that differs from it by a multiple of this many bytes."""
     neighbourhood = 0
     """The distance in bytes up to which it may matter to `prepare` that two tensors are close, if not overlapping."""
 

@@ -15,11 +15,11 @@ from deg.compiler.spec import Spec
 from deg.runtime import binding, discovery, placement, tensors, trace
 from deg.runtime.array import Array
 from deg.runtime.binding import Call
-from deg.runtime.device import ALIGNMENT, Device, Job, Runner, SharedMemory
+from deg.runtime.device import Device, Job, Runner, SharedMemory
 from deg.runtime.layout import dense
 from deg.runtime.placement import Sharing
 
-KEPT = 256
+KEPT = 1024
 """Prepared calls a kernel."""
 
 _PLAIN = frozenset([int, float, bool, str, type(None)])
@@ -122,7 +122,7 @@ def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple
             key += (kind, value or str(value))  # as text, -0.0 differs from 0.0
         elif kind is Array:
             dtype, shape, strides, address = value.layout
-            key += (value.device, dtype, shape, strides, address % ALIGNMENT)
+            key += (value.device, dtype, shape, strides, address % value.device.alignment)
         elif torch and isinstance(value, torch.Tensor):
             try:
                 address = value.data_ptr()

@@ -20,7 +20,7 @@ from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.plan import Launch, Plan
 from deg.runtime import plans, tensors
 from deg.runtime.array import Array
-from deg.runtime.device import ALIGNMENT, Device, Job, Runner, SharedMemory, Step
+from deg.runtime.device import Device, Job, Runner, SharedMemory, Step
 from deg.runtime.driver import Dispatch, Memory, Range, ShaderDriver
 from deg.runtime.layout import Layout
 from deg.runtime.strided_copy import copy_job
@@ -85,6 +85,7 @@ class ShaderDevice(Device):
         super().__init__()
         self.name, self.driver, self.target, self.software = name, driver, driver.target, driver.software
         self.description = driver.target.name
+        self.alignment = max(driver.alignment, VECTOR_BYTES)
         self.neighbourhood = _SPACING // 2 if driver.exclusive_writes else 0
 
     def synchronize(self) -> None:
@@ -139,7 +140,7 @@ class ShaderDevice(Device):
         """`leads` says how many bytes before its array's address each of the job's tensors starts."""
         values, spans, placeholders = dict(job.values), {}, {}
         for operand, ((name, layout), lead) in enumerate(zip(job.layouts.items(), leads, strict=True)):
-            skipped = layout.address % ALIGNMENT
+            skipped = layout.address % self.alignment
             values[f"{name}.offset"] = skipped // (layout.itemsize * job.program.tensors[name].grain)
             if layout.count:
                 spans[name] = _Extent(operand, -lead - skipped, skipped + layout.span)

@@ -35,11 +35,11 @@ def copy_job(source: Layout, target: Layout) -> tuple[Job, tuple[int, int]]:
         values |= {f"{name}_span": layouts[name].count, f"{name}_first": (view.address - low) // itemsize}
         values |= {f"{name}_step{axis}": strides[side] for axis, (_, strides) in enumerate(axes)}
     leads = source.address - source.bounds[0], target.address - target.bounds[0]
-    return Job(_program(dtype, len(axes)), layouts, values), leads
+    return Job(copy_program(dtype, len(axes)), layouts, values), leads
 
 
 @cache
-def _program(dtype: str, rank: int) -> ir.Program:
+def copy_program(dtype: str, rank: int) -> ir.Program:
     domain = {index(f"i{axis}"): size(f"extent{axis}") for axis in range(rank)}
     source, target = (
         ir.Tensor(name, dtype, (size(f"{name}_span"),), role) for name, role in zip(_SIDES, ("in", "out"), strict=True)

@@ -27,8 +27,11 @@ from deg.compiler.target import Target
 from deg.runtime import plans, tensors
 from deg.runtime.array import Array
 from deg.runtime.cache import cached_file
-from deg.runtime.device import ALIGNMENT, Job
+from deg.runtime.device import Job
 from deg.runtime.layout import Layout, Shape, dense
+
+ALIGNMENT = 256
+"""Of each scratch buffer, in bytes."""
 
 _function_of = lru_cache(4 * plans.KEPT)(code.triton_for)
 _interpreting = threading.Lock()  # the interpreter patches `triton.language` while it runs

@@ -9,7 +9,7 @@ from deg.compiler.target import Target
 
 
 class Memory(Protocol):
-    """Device memory. It returns to its driver's pool when it is dropped, and is not reused under work in flight."""
+    """Device memory. It returns to its driver's pool when it is dropped. Work in flight is not disturbed."""
 
     size: int
     """In bytes: at least what was asked for, at least 16, and a multiple of 16."""
@@ -42,14 +42,14 @@ class Recording(Protocol):
 
 
 class ShaderDriver(Protocol):
-    """Work takes effect in the order of the calls. Every method is safe from any thread, and fails with BackendError."""
+    """Work takes effect in the order of the calls. Each method is thread-safe, and fails with BackendError."""
 
     target: Target
     software: bool
     """Whether it runs on the CPU."""
     alignment: int
     exclusive_writes: bool
-    """Whether a Memory that one binding writes may not be in any other binding of the same dispatch (WebGPU)."""
+    """Whether a Memory that a dispatch writes may be bound again only as writable, on a range apart (WebGPU)."""
 
     def allocate(self, size: int) -> Memory:
         """Its contents are undefined."""

@@ -35,7 +35,7 @@ GUESSED_CORES = {Kind.DISCRETE: 128, Kind.INTEGRATED: 16, Kind.OTHER: 16, Kind.S
 
 @contextlib.contextmanager
 def quiet_listing() -> Iterator[None]:
-    """Outside a desktop session, Mesa's layer that sorts adapters by display prints an error each time they are listed."""
+    """Outside a desktop session, the Mesa layer that sorts adapters by display prints an error as it does."""
     needless = os.environ.keys().isdisjoint(
         {"XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT"}
     )

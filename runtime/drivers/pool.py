@@ -57,7 +57,7 @@ def size_class(size: int) -> int:
 
 
 class Pool:
-    """Keeps as many idle bytes as were ever in use at once, so a loop stops allocating after its first turn.
+    """Keeps as many idle bytes as were ever in use at once, and more if it finds that it freed a block too soon.
 
     Blocks of up to `kept_bytes` are parts of something larger, and are never destroyed. The driver's lock guards it.
     """
@@ -70,7 +70,8 @@ class Pool:
         self._dropped: deque[Block] = deque()
         self._idle: dict[int, list[Block]] = {}
         self._by_age: OrderedDict[Block, None] = OrderedDict()
-        self._used = self._peak = 0
+        self._destroyed_sizes: set[int] = set()
+        self._used, self._allowance = 0, LEAST_IDLE_BYTES
         self.held = 0
         """Bytes in all its blocks, idle or not."""
 
@@ -88,7 +89,7 @@ class Pool:
         else:
             block = self._new_block(block_size)
         self._used += block_size
-        self._peak = max(self._peak, self._used)
+        self._allowance = max(self._allowance, self._used)
         return PooledMemory(block, size, self._dropped)
 
     def _collect(self) -> None:
@@ -100,7 +101,10 @@ class Pool:
                 self._by_age[block] = None
 
     def _new_block(self, size: int) -> Block:
-        self._trim(max(self._peak, LEAST_IDLE_BYTES))
+        if size in self._destroyed_sizes:
+            self._destroyed_sizes.remove(size)
+            self._allowance += size
+        self._trim(self._allowance)
         try:
             block = self._create(size)
         except OutOfMemory:
@@ -117,6 +121,7 @@ class Pool:
             block, _ = self._by_age.popitem(last=False)
             self._idle[block.size].remove(block)
             self.held -= block.size
+            self._destroyed_sizes.add(block.size)
             oldest.append(block)
         if oldest:
             self._destroy(oldest)

@@ -13,6 +13,8 @@ from deg.runtime import cache
 from deg.runtime.drivers.vulkan_device import Device
 
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+FULL_SUBGROUPS = 2
+"""VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT, which the `vulkan` package lacks."""
 
 
 class Pipeline:
@@ -86,7 +88,7 @@ class Pipeline:
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
         return vk.VkPipelineShaderStageCreateInfo(
             pNext=size if subgroup and self._device.adapter.can_require_subgroup_size() else None,
-            flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if subgroup else 0,
+            flags=FULL_SUBGROUPS if subgroup else 0,
             stage=COMPUTE,
             module=module,
             pName="main",

@@ -1,7 +1,7 @@
 """The WebGPU driver: transfers, eager dispatches and recordings, in order on one queue."""
 
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,8 @@ READBACK = lib.WGPUBufferUsage_MapRead | lib.WGPUBufferUsage_CopyDst
 TRANSFER_BYTES = 2**24
 UNIFORM_BYTES = 2**16
 MAX_BIND_GROUPS = 4096
-MAX_IN_FLIGHT = 8
+MAX_IN_FLIGHT = 16
+FIRST_CHUNK, LONGEST_CHUNK = 8, 96
 
 
 class Step(NamedTuple):
@@ -48,6 +49,7 @@ class WebGPUDriver:
         self._uniform_alignment = device.limits.minUniformBufferOffsetAlignment
         self._pipelines: dict[str, Pipeline] = {}
         self._bind_groups: OrderedDict[tuple, Any] = OrderedDict()
+        self._tried: set[tuple] = set()
         self._in_flight: deque[int] = deque()
         self._uniforms = device.buffer(UNIFORM_BYTES, UNIFORM)
         self._readback = device.buffer(TRANSFER_BYTES, READBACK)
@@ -71,7 +73,7 @@ class WebGPUDriver:
             self.flush()
             encoder = self._encoder()
             lib.wgpuCommandEncoderClearBuffer(encoder, block_of(memory).buffer, 0, memory.size)
-            self.send(self._finish(encoder, "clear an array"))
+            self._submit(encoder, "clear an array")
 
     def write(self, memory: Memory, offset: int, data: memoryview) -> None:
         source = ffi.from_buffer(data)
@@ -86,7 +88,7 @@ class WebGPUDriver:
                 # wgpu holds a staging buffer for each write, of a page at least, until it has run.
                 self._staged_bytes += size + 2**14
                 if self._staged_bytes >= TRANSFER_BYTES:
-                    self.send()
+                    self._send()
 
     def read(self, memory: Memory, offset: int, size: int) -> memoryview:
         buffer = block_of(memory, offset, size).buffer
@@ -118,7 +120,7 @@ class WebGPUDriver:
         with self.guard:
             uniforms = self.device.buffer(max(len(table), 16), UNIFORM)
             lib.wgpuQueueWriteBuffer(self.device.queue, uniforms, 0, table, len(table))
-            self.send()
+            self._send()
             parts = [
                 [_step(launch, *self._bind(launch, uniforms), offsets[launch.uniform]) for launch in part]
                 for part in submissions(every, self._budget)
@@ -129,23 +131,22 @@ class WebGPUDriver:
         with self.guard:
             self.flush()
             if self._staged_bytes:
-                self.send()
+                self._send()
             self._wait()
 
     def flush(self) -> None:
         steps, uniforms = self._steps, self._step_uniforms
         if not steps:
             return
+        self._steps, self._step_uniforms, self._step_work = [], bytearray(), 0.0
         lib.wgpuQueueWriteBuffer(self.device.queue, self._uniforms, 0, bytes(uniforms), len(uniforms))
         try:
-            commands = self.encode(steps)
+            self.run(steps)
         except BackendError as error:
             self.guard.fail(str(error))
             raise
-        self._steps, self._step_uniforms, self._step_work = [], bytearray(), 0.0
-        self.send(commands)
 
-    def encode(self, steps: Sequence[Step], doing: str = "encode dispatches") -> Any:
+    def run(self, steps: Sequence[Step], doing: str = "run dispatches") -> None:
         """One compute pass. wgpu puts a barrier in it only where a dispatch depends on an earlier one."""
         set_pipeline, set_bind_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
@@ -159,9 +160,9 @@ class WebGPUDriver:
             dispatch(compute, width, height, 1)
         lib.wgpuComputePassEncoderEnd(compute)
         lib.wgpuComputePassEncoderRelease(compute)
-        return self._finish(encoder, doing)
+        self._submit(encoder, doing)
 
-    def send(self, *commands: Any) -> None:
+    def _send(self, *commands: Any) -> None:
         self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.device.queue, len(commands), commands))
         self._staged_bytes = 0
         if len(self._in_flight) > MAX_IN_FLIGHT:
@@ -176,18 +177,21 @@ class WebGPUDriver:
     def _encoder(self) -> Any:
         return lib.wgpuDeviceCreateCommandEncoder(self.device.handle, ffi.NULL)
 
-    def _finish(self, encoder: Any, doing: str) -> Any:
-        commands = ffi.gc(lib.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
-        lib.wgpuCommandEncoderRelease(encoder)
-        # wgpu-native aborts the process when it is handed invalid commands.
-        self.guard.check(doing)
-        return commands
+    def _submit(self, encoder: Any, doing: str) -> None:
+        """All that is finished gets submitted: wgpu-native never frees a command buffer that was not."""
+        commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        try:
+            self.guard.check(doing)  # wgpu-native aborts the process when it is handed invalid commands.
+            self._send(commands)
+        finally:
+            lib.wgpuCommandBufferRelease(commands)
+            lib.wgpuCommandEncoderRelease(encoder)
 
     def _read_into(self, result: memoryview, buffer: Any, offset: int) -> None:
         size = len(result)
         encoder = self._encoder()
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, buffer, offset, self._readback, 0, size)
-        self.send(self._finish(encoder, "read an array"))
+        self._submit(encoder, "read an array")
         # Waiting before the mapping is asked for leaves nothing half done if the wait is interrupted.
         self._wait()
         lib.wgpuBufferMapAsync(self._readback, lib.WGPUMapMode_Read, 0, size, self._when_mapped[0])
@@ -208,10 +212,18 @@ class WebGPUDriver:
         return self._pipelines[shader.source]
 
     def _bind(self, launch: Launch, uniforms: Any) -> tuple[Pipeline, Any]:
-        pipeline = self._pipeline(launch.dispatch.shader)
+        shader = launch.dispatch.shader
+        pipeline = self._pipeline(shader)
         spans = [(block_of(r.memory, r.offset, r.size).buffer, r.offset, r.size) for r in launch.dispatch.ranges]
         bind_group = self.device.bind_group(pipeline, [(uniforms, 0, len(launch.uniform)), *spans])
-        self.guard.check(f"bind the arguments of {launch.dispatch.shader.name}")
+        self.guard.check(f"bind the arguments of {shader.name}")
+        # A launch of no workgroups finds a fault now, and not later, when it would take other calls' work with it.
+        # What is left to check depends only on the shader and on which bindings share a buffer.
+        buffers = [span[0] for span in spans]
+        trial = (pipeline, *map(buffers.index, buffers))
+        if trial not in self._tried:
+            self.run([_step(launch._replace(width=0), pipeline, bind_group, 0)], f"dispatch {shader.name}")
+            self._tried.add(trial)
         return pipeline, bind_group
 
     def _bind_eager(self, launch: Launch) -> tuple[Pipeline, Any]:
@@ -221,8 +233,6 @@ class WebGPUDriver:
             self._bind_groups.move_to_end(key)
             return self._bind_groups[key]
         bound = self._bind(launch, self._uniforms)
-        # A trial finds a fault now, and not in a later batch, where it would take other calls' work with it.
-        self.encode([_step(launch, *bound, 0)], f"dispatch {shader.name}")
         self._bind_groups[key] = bound
         if len(self._bind_groups) > MAX_BIND_GROUPS:
             self._bind_groups.popitem(last=False)
@@ -241,23 +251,27 @@ class WebGPUDriver:
 
 
 class WebGPURecording:
-    """WebGPU's command buffers run once. So each replay encodes those of the next, while the device is busy."""
+    """WebGPU's command buffers run once, so a replay encodes again, from bind groups that are ready."""
 
     def __init__(self, driver: WebGPUDriver, parts: list[list[Step]], dispatches: tuple[Dispatch, ...]) -> None:
-        self._driver, self._parts = driver, parts
+        self._driver = driver
+        self._chunks = list(_chunks(parts))
         self._dispatches = dispatches  # They keep the memory out of the pool.
-        self._ready = self._encode()
 
     def replay(self) -> None:
         with self._driver.guard:
             self._driver.flush()
-            ready, self._ready = self._ready or self._encode(), []
-            for commands in ready:
-                self._driver.send(commands)
-            self._ready = self._encode()
+            for steps in self._chunks:
+                self._driver.run(steps)
 
-    def _encode(self) -> list[Any]:
-        return [self._driver.encode(steps) for steps in self._parts]
+
+def _chunks(parts: list[list[Step]]) -> Iterator[list[Step]]:
+    """The first is short, so that the device starts while the rest are encoded."""
+    size = FIRST_CHUNK
+    for steps in parts:
+        while steps:
+            yield steps[:size]
+            steps, size = steps[size:], min(2 * size, LONGEST_CHUNK)
 
 
 def _step(launch: Launch, pipeline: Pipeline, bind_group: Any, uniform_offset: int) -> Step:

@@ -143,5 +143,3 @@ class Dots(Threads):
                 for a, b in zip(lefts[row], rights[column], strict=True):
                     chain = node("fma", "f32", (a, b, chain))
                 self.set(register, chain)
-
-

@@ -53,7 +53,11 @@ def template(name: str) -> jinja2.Template:
 def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(templates.__file__).parent)
     environment = jinja2.Environment(
-        loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+        loader=loader,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
     environment.filters["comment"] = comment
     return environment

@@ -50,7 +50,9 @@ class Matrices(Dots):
             rows, columns = one.target.attr.axes
             counts = rows.size // (self.shape.m * self.down), columns.size // (self.shape.n * self.across)
             places = itertools.product(range(counts[0]), range(counts[1]))
-            self.fragments[one.target] = {at: self.variable(one.target.attr.name, node("zeros", "sums")) for at in places}
+            self.fragments[one.target] = {
+                at: self.variable(one.target.attr.name, node("zeros", "sums")) for at in places
+            }
             return
         for total in self.fragments:
             if total not in self.registers and any(total in arg.free for arg in one.args):
@@ -71,7 +73,11 @@ class Matrices(Dots):
         if scaled := static(scale) != 1:
             self.scaled_rows = max(self.scaled_rows, rows.size)
             for point in self.own.points([rows]):
-                self.add("scale", None, [self.own.leads([rows]), self.own.position(rows, point[rows]), self.own.at(scale, point)])
+                self.add(
+                    "scale",
+                    None,
+                    [self.own.leads([rows]), self.own.position(rows, point[rows]), self.own.at(scale, point)],
+                )
         self.barrier()
         if scaled:
             scales = {row: self.let("scales", node("row_scales", "sums", (self.first_row(row),))) for row in downs}
@@ -85,7 +91,10 @@ class Matrices(Dots):
         for first in range(0, summed.size, self.shape.k):
             k = const(first)
             a = {n: load(left, "lefts", {rows: self.first_row(n), summed: k}, left.inner is rows) for n in downs}
-            b = {n: load(right, "rights", {columns: self.first_column(n), summed: k}, right.inner is summed) for n in acrosses}
+            b = {
+                n: load(right, "rights", {columns: self.first_column(n), summed: k}, right.inner is summed)
+                for n in acrosses
+            }
             for (row, column), fragment in fragments.items():
                 self.set(fragment, node("mma", "sums", (a[row], b[column], fragment)))
 
@@ -111,7 +120,12 @@ class Matrices(Dots):
             reader = self.reader()
             for point in self.own.points([rows, columns]):
                 if top <= point[rows] * rows.threads < top + height:
-                    at = {slab: self.own.position(rows, point[rows]) - top, columns: self.own.position(columns, point[columns])}
-                    found[tuple(point.values())] = self.declare(model, self.codec.read("f32", staged.offset(at), reader, (4, 1)))
+                    at = {
+                        slab: self.own.position(rows, point[rows]) - top,
+                        columns: self.own.position(columns, point[columns]),
+                    }
+                    found[tuple(point.values())] = self.declare(
+                        model, self.codec.read("f32", staged.offset(at), reader, (4, 1))
+                    )
         self.registers[total] = found
         self.own.done.clear()

@@ -64,12 +64,16 @@ class _Shader(Listing):
         if value.dtype == "bool":
             return Text("true" if value.attr else "false")
         if value.dtype not in FLOATS:
-            return Text(f"({I32_MIN + 1} - 1)" if value.attr == I32_MIN else str(value.attr), OTHER if value.attr < 0 else ATOM)
+            return Text(
+                f"({I32_MIN + 1} - 1)" if value.attr == I32_MIN else str(value.attr), OTHER if value.attr < 0 else ATOM
+            )
         with np.errstate(over="ignore"):
             number = np.float32(value.attr)
         if not math.isfinite(value.attr if value.dtype == "f64" else number):
             return Text(f"{self.dialect.types[value.dtype]}(deg_from_bits({int(number.view(np.uint32)):#x}u))")
-        code = f"{value.attr!r}lf" if value.dtype == "f64" else f"{number:.9g}f" if abs(number) > 3e38 else f"{number!s}f"
+        code = (
+            f"{value.attr!r}lf" if value.dtype == "f64" else f"{number:.9g}f" if abs(number) > 3e38 else f"{number!s}f"
+        )
         return Text(code.replace("3.40282347e+38", "3.4028234e+38"), OTHER if code[0] == "-" else ATOM)
 
     def expression(self, value: Expr) -> Text:
@@ -83,9 +87,15 @@ class _Shader(Listing):
             return Text(op)
         if op == "not" and args[0].op in ("lt", "eq") and args[0].args[0].dtype == "i32" and self.uses[args[0]] == 1:
             op, args = "ge" if args[0].op == "lt" else "ne", args[0].args
-        elif op in ("floordiv", "mod", "quot", "rem") and (static(args[1]) or 0) > 0 and args[1].multiple == args[1].attr:
+        elif (
+            op in ("floordiv", "mod", "quot", "rem") and (static(args[1]) or 0) > 0 and args[1].multiple == args[1].attr
+        ):
             quotient = op in ("floordiv", "quot")
-            op, args = ("shr", (args[0], const(args[1].attr.bit_length() - 1))) if quotient else ("and", (args[0], args[1] - 1))
+            op, args = (
+                ("shr", (args[0], const(args[1].attr.bit_length() - 1)))
+                if quotient
+                else ("and", (args[0], args[1] - 1))
+            )
         elif op == "div" and (known := static(args[1])) and math.frexp(known)[0] == 0.5:
             op, args = "mul", (args[0], const(1 / known, value.dtype))
         operands = [self.text(arg) for arg in args]
@@ -108,13 +118,19 @@ class _Shader(Listing):
             case "convert" if value.dtype == "i32" and args[0].dtype in FLOATS:
                 op, operands = "saturate", [Text(f"{types['f32']}({codes})")] if args[0].dtype == "f64" else operands
             case "convert" if value.dtype not in HALVES:
-                return operands[0] if types[value.dtype] == types[args[0].dtype] else Text(f"{types[value.dtype]}({codes})")
+                return (
+                    operands[0]
+                    if types[value.dtype] == types[args[0].dtype]
+                    else Text(f"{types[value.dtype]}({codes})")
+                )
         forms = self.dialect.operations
         return spell(forms.get(f"{op}.{value.dtype}") or forms[op], operands)
 
     def instruction(self, one: Instruction) -> Line:
         if one.kind == "while":  # its condition is read anew each time round
-            return self.nested(one, [self.expression(one.args[0]).code if one.args[0].args else self.text(one.args[0]).code])
+            return self.nested(
+                one, [self.expression(one.args[0]).code if one.args[0].args else self.text(one.args[0]).code]
+            )
         args = [self.text(arg).code for arg in one.args]
         if one.kind == "let" and one.target:
             return Line("var" if one.target.attr.mutable else "let", self.declare(one.target), args, one.target.dtype)
@@ -167,7 +183,9 @@ def _body(kernel: Kernel, plan: Plan, language: str) -> dict:
             "body": text,
             "helpers": set(re.findall(r"\bdeg_(\w+)\(", text)),
             "storage": listing.storage,
-            "fields": [(listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters],
+            "fields": [
+                (listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters
+            ],
             "tile_runs": code.shared_size,
             "bases": code.butterflies,
             "scaled_rows": code.scaled_rows if isinstance(code, Matrices) else 0,
@@ -178,9 +196,15 @@ def _body(kernel: Kernel, plan: Plan, language: str) -> dict:
 def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
     body = _body(kernel, plan, target.language)
     butterflies = [(_name(one), one, *_steps(one, target.subgroup)) for one in body["bases"]]
-    runs = max([body["tile_runs"], *(body["bases"][one] + kernel.threads for _, one, _, shared in butterflies if shared)])
-    if (needed := (runs + ("uniform" in body["helpers"])) * VECTOR_BYTES + 4 * body["scaled_rows"]) > target.shared_bytes:
-        raise UnsupportedError(f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {target.shared_bytes}")
+    runs = max(
+        [body["tile_runs"], *(body["bases"][one] + kernel.threads for _, one, _, shared in butterflies if shared)]
+    )
+    if (
+        needed := (runs + ("uniform" in body["helpers"])) * VECTOR_BYTES + 4 * body["scaled_rows"]
+    ) > target.shared_bytes:
+        raise UnsupportedError(
+            f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {target.shared_bytes}"
+        )
     matrix = kernel.options["matrix"][0] if "matrix" in kernel.options else None
     source = template("shader/module.jinja").render(
         body,
@@ -192,8 +216,12 @@ def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         runs=runs,
         matrix=matrix,
         types=DIALECTS[target.language].types,
-        op=lambda name, *operands: spell(DIALECTS[target.language].operations[name], [Text(one) for one in operands]).code,
+        op=lambda name, *operands: (
+            spell(DIALECTS[target.language].operations[name], [Text(one) for one in operands]).code
+        ),
     )
-    bindings = [Binding(name, piece, one.writable) for name, one in body["storage"].items() for piece in range(one.pieces)]
+    bindings = [
+        Binding(name, piece, one.writable) for name, one in body["storage"].items() for piece in range(one.pieces)
+    ]
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
     return Shader(kernel.name, source, parameters, tuple(bindings), target.subgroup if matrix else 0)

@@ -42,7 +42,11 @@ class ShaderTiles(Rules):
         return self.target.cores > 32
 
     def matrix(self, dtype: str) -> MatrixShape | None:
-        usable = [one for one in self.target.matrices if one.dtype == dtype and 8 <= min(one.m, one.n, one.k) and max(one.m, one.n, one.k) <= 16]
+        usable = [
+            one
+            for one in self.target.matrices
+            if one.dtype == dtype and 8 <= min(one.m, one.n, one.k) and max(one.m, one.n, one.k) <= 16
+        ]
         fits = self.target.shared_bytes >= 32768 and self.target.max_threads >= 8 * self.target.subgroup >= 64
         return max(usable, key=lambda one: one.m * one.n * one.k) if usable and fits else None
 
@@ -59,7 +63,9 @@ class ShaderTiles(Rules):
             # The fewest idle registers, and then the most threads.
             counts = [count for count in (1, 2, 4, 8, 16, 32, 64, 128, 256) if count <= self.threads]
             counts = [count for count in counts if -(-runs // count) <= 5 and count >= min(runs, 8)] or [self.threads]
-            across = min(counts, key=lambda count: (-(-runs // count) * count > runs * 1.1, -min(count, power_of_two(runs))))
+            across = min(
+                counts, key=lambda count: (-(-runs // count) * count > runs * 1.1, -min(count, power_of_two(runs)))
+            )
             across = min(across, power_of_two(runs))
             each = -(-runs // across)
         lanes = Axis("column", across * each * vector, 3, across, vector)
@@ -81,14 +87,22 @@ class ShaderTiles(Rules):
             return (self.register_tile(shape, None, 32, 32, 16, 64),)
         if not self.roomy:
             return self.register_tile(shape, 8, 8, 32, 32, 64), self.register_tile(shape, None, 64, 64, 16, 256)
-        sizes = {8: (8, 16, 128, 64), 32: (16, 32, 64, 128), 128: (64, 64, 32, 256), 512: (128, 128, 16, 256), None: (128, 128, 16, 256)}
+        sizes = {
+            8: (8, 16, 128, 64),
+            32: (16, 32, 64, 128),
+            128: (64, 64, 32, 256),
+            512: (128, 128, 16, 256),
+            None: (128, 128, 16, 256),
+        }
         if (shape.columns or 4096) < 2048:
             sizes[512] = sizes[128]
         return tuple(self.register_tile(shape, most, *self.tuned(shape.key(most), one)) for most, one in sizes.items())
 
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         run = 8 if shape.dtype != "f32" else 4
-        lanes, columns = self.tuned("contract.lanes", (clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, 128), 4))
+        lanes, columns = self.tuned(
+            "contract.lanes", (clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, 128), 4)
+        )
         lanes, each = min(lanes, self.threads), max(columns // shape.products, 2) if self.roomy else 2
         threads = max(lanes, 64)
         down = threads // lanes
@@ -96,7 +110,14 @@ class ShaderTiles(Rules):
         return ContractTile(most, *axes, threads, run=run)
 
     def register_tile(
-        self, shape: ContractShape, most: int | None, rows: int, columns: int, depth: int, threads: int, packed: bool = False
+        self,
+        shape: ContractShape,
+        most: int | None,
+        rows: int,
+        columns: int,
+        depth: int,
+        threads: int,
+        packed: bool = False,
     ) -> ContractTile:
         columns = columns // 2 if shape.products > 1 and rows * columns // threads > 16 else columns
         across = max(min(columns // 4, 16), threads // rows)
@@ -110,7 +131,12 @@ class ShaderTiles(Rules):
 
     def cooperative(self, shape: ContractShape, matrix: MatrixShape) -> tuple[ContractTile, ...]:
         # (rows, columns, depth, subgroups down, subgroups across), in fragments of 16.
-        sizes = {16: (16, 32, 256, 1, 2), 128: (64, 64, 128, 2, 4), 512: (128, 128, 64, 2, 4), None: (128, 128, 64, 2, 4)}
+        sizes = {
+            16: (16, 32, 256, 1, 2),
+            128: (64, 64, 128, 2, 4),
+            512: (128, 128, 64, 2, 4),
+            None: (128, 128, 64, 2, 4),
+        }
         tiles = []
         for most, one in sizes.items():
             rows, columns, depth, down, across = self.tuned(shape.key(most), one)
@@ -118,7 +144,9 @@ class ShaderTiles(Rules):
                 columns //= 2
             rows, columns = rows * matrix.m // 16, columns * matrix.n // 16
             depth = clamp(power_of_two(shape.depth or depth), matrix.k, depth * matrix.k // 16)
-            while (rows + columns + depth // 2) * VECTOR_BYTES + (rows + columns) * depth * 2 > self.target.shared_bytes:
+            while (rows + columns + depth // 2) * VECTOR_BYTES + (
+                rows + columns
+            ) * depth * 2 > self.target.shared_bytes:
                 depth //= 2
             threads = down * across * self.target.subgroup
             vector = min(8, rows * columns // threads)
@@ -132,10 +160,21 @@ class ShaderTiles(Rules):
         if matrix := self.matrix(shape.dtype):
             keys, lanes = 4 * matrix.n, matrix.n // 2
             small, large = (
-                self.attend_tile(shape, most, rows * matrix.m, keys, lanes, down * across * self.target.subgroup, (matrix, down, across))
-                for most, (rows, down, across) in ((matrix.m, (1, 1, 4)), (None, self.tuned("attend.matrix", (4, 4, 2))))
+                self.attend_tile(
+                    shape,
+                    most,
+                    rows * matrix.m,
+                    keys,
+                    lanes,
+                    down * across * self.target.subgroup,
+                    (matrix, down, across),
+                )
+                for most, (rows, down, across) in (
+                    (matrix.m, (1, 1, 4)),
+                    (None, self.tuned("attend.matrix", (4, 4, 2))),
+                )
             )
-            return AttendTiles(split, (small, large), large)
+            return AttendTiles(split, (small, large), large, 12 if self.roomy else 1)
         keys = 64 if self.target.shared_bytes >= 32768 and shape.dtype != "f32" else 32
         keys = self.tuned("attend.keys", keys)
         lanes = keys // 4
@@ -145,7 +184,7 @@ class ShaderTiles(Rules):
         small = self.attend_tile(shape, 8, max(4, 64 // lanes), keys, lanes, 64)
         rows, threads = self.tuned("attend.serial", (64, 256))
         large = self.attend_tile(shape, None, rows, keys, lanes, min(threads, self.threads))
-        return AttendTiles(split, (small, large), large)
+        return AttendTiles(split, (small, large), large, 12 if self.roomy else 1)
 
     def attend_tile(
         self, shape: AttendShape, most: int | None, rows: int, keys: int, lanes: int, threads: int,
@@ -169,7 +208,14 @@ class ShaderTiles(Rules):
 
         while weighing() > room and columns > least:
             columns //= 2
-        stays = held() + max(weighing() if not matrix else matrix_bytes(rows, keys) + matrix_bytes(keys, columns), matrix_bytes(keys, max(depths))) <= room
+        stays = (
+            held()
+            + max(
+                weighing() if not matrix else matrix_bytes(rows, keys) + matrix_bytes(keys, columns),
+                matrix_bytes(keys, max(depths)),
+            )
+            <= room
+        )
         while not stays and matrix_bytes(rows + keys, max(depths)) > room:
             depths = [min(depth, max(depths) // 2) for depth in depths]
         key_axis = Axis("key", keys, 1, lanes, keys // lanes)

@@ -149,7 +149,9 @@ class Threads(Builder):
         if not mutable and (value.op == "const" or (value.op == "var" and not value.attr.mutable)):
             return value
         facts = (max(model.low, value.low), min(model.high, value.high), max(model.multiple, value.multiple))
-        register = node("var", model.dtype, (), Var(model.attr.name, (), model.attr.facts if mutable else facts, mutable))
+        register = node(
+            "var", model.dtype, (), Var(model.attr.name, (), model.attr.facts if mutable else facts, mutable)
+        )
         self.add("let", register, [value])
         if mutable or self.is_varying(value):
             self.varying.add(register)
@@ -175,7 +177,10 @@ class Threads(Builder):
         layout = self.layout_for(axes)
         match one.kind, one.args:
             case "let", (value,) if target:
-                found = {tuple(point.values()): self.declare(target, layout.at(value, point)) for point in layout.points(axes)}
+                found = {
+                    tuple(point.values()): self.declare(target, layout.at(value, point))
+                    for point in layout.points(axes)
+                }
                 self.registers[target] = found
             case "set", (value,) if target:
                 for point in layout.points(axes):
@@ -187,7 +192,9 @@ class Threads(Builder):
                         self.add("keep", None, [load])
             case "put", (offset, value, mask):
                 leads = layout.leads(axes)
-                elements = [(layout.at(offset, p), layout.at(value, p), layout.at(mask, p) & leads) for p in layout.points(axes)]
+                elements = [
+                    (layout.at(offset, p), layout.at(value, p), layout.at(mask, p) & leads) for p in layout.points(axes)
+                ]
                 for write in self.codec.writes(elements):
                     self.add("write", None, write, one.attr.buffer)
             case "fold", (value,) if target:
@@ -210,7 +217,9 @@ class Threads(Builder):
             for first in range(0, len(partials), 4):
                 batch = partials[first : first + 4]
                 packed = words.vector([*batch, *[const(0, target.dtype)] * (4 - len(batch))])
-                result = self.let(target.attr.name, node("across", packed.dtype, (packed, const(self.shared_base)), butterfly))
+                result = self.let(
+                    target.attr.name, node("across", packed.dtype, (packed, const(self.shared_base)), butterfly)
+                )
                 self.varying.add(result)
                 partials[first : first + 4] = [words.part(result, which) for which in range(len(batch))]
         self.registers[target] = {
@@ -242,7 +251,9 @@ class Threads(Builder):
         self.prefetch = outer
         self.blocks[-1].append(Instruction("for", counter, (low, high), one.attr, tuple(body)))
 
-    def load_early(self, loop: Prefetch, body: list[Instruction], low: Expr, high: Expr, one: Instruction) -> list[Instruction]:
+    def load_early(
+        self, loop: Prefetch, body: list[Instruction], low: Expr, high: Expr, one: Instruction
+    ) -> list[Instruction]:
         """Loads into registers before the loop, and fills them again for the next iteration as soon as they are free."""
         staged = any(inner.kind == "dot" for inner in flatten(one.body))
         needs = [frozenset().union(*[arg.free for inner in flatten([line]) for arg in inner.args]) for line in body]
@@ -260,7 +271,11 @@ class Threads(Builder):
                 head.append(Instruction("let", current, (ahead,)))
                 refill = Instruction("set", ahead, (at(load, loop.counter + one.attr.step, memos[1]),))
                 after.setdefault(uses[-1] if staged else -1, []).append(refill)
-        return [*head, *after.get(-1, []), *(new for place, line in enumerate(body) for new in (line, *after.get(place, [])))]
+        return [
+            *head,
+            *after.get(-1, []),
+            *(new for place, line in enumerate(body) for new in (line, *after.get(place, []))),
+        ]
 
 
 def _fold_registers(kind: str, terms: list[Expr]) -> Expr:

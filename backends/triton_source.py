@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from deg.backends.code import TritonFunction, Window
+from deg.backends.early import load_early
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
 from deg.compiler import host
 from deg.compiler.dtypes import DTYPES, FLOATS
@@ -47,7 +48,9 @@ class _Triton(Listing):
         self.interpreted = plan.target.architecture == "interpreter"
         self.interpretable = plan.target.architecture in ("interpreter", "")
         nodes = list(walk(expressions(kernel.body)))
-        addressed = {one.attr for one in nodes if one.op == "fetch"} | {t for t, writes in kernel.tensors.items() if writes}
+        addressed = {one.attr for one in nodes if one.op == "fetch"} | {
+            t for t, writes in kernel.tensors.items() if writes
+        }
         self.pointers = {one: self.namer.suffixed(one.name, "_ptr") for one in kernel.tensors if one in addressed}
         windows = dict.fromkeys(self.window_of(one) for one in nodes if one.op == "window")
         self.windows = {one: self.namer.suffixed(one.buffer, "_blocks") for one in windows}
@@ -92,7 +95,9 @@ class _Triton(Listing):
         return f"tl.cast({code}, {TYPES[dtype]})"
 
     def address(self, tensor: Tensor, offset: Expr, axes: Axes) -> str:
-        return spell(" + ", [Text(self.pointers[tensor]), self.filled(offset, axes) if axes else self.text(offset)]).code
+        return spell(
+            " + ", [Text(self.pointers[tensor]), self.filled(offset, axes) if axes else self.text(offset)]
+        ).code
 
     def expression(self, value: Expr) -> Text:
         axes = axes_of(value)
@@ -115,10 +120,14 @@ class _Triton(Listing):
                 masked = masked.replace("other=0", "other=0.0") if value.dtype in FLOATS else masked
                 return Text(f"tl.load({self.address(value.attr, offset, axes)}{masked})")
             case "window", (row, column, *_):
-                return Text(f"{self.windows[self.window_of(value)]}.load([{self.text(row).code}, {self.text(column).code}])")
+                return Text(
+                    f"{self.windows[self.window_of(value)]}.load([{self.text(row).code}, {self.text(column).code}])"
+                )
             case "not", (test,) if test.op in ("lt", "eq") and test.args[0].dtype == "i32" and self.uses[test] == 1:
                 return spell(" >= " if test.op == "lt" else " != ", [self.expanded(arg, axes) for arg in test.args])
-            case "floordiv" | "mod", (dividend, divisor) if (static(divisor) or 0) > 0 and divisor.multiple == divisor.attr:
+            case "floordiv" | "mod", (dividend, divisor) if (
+                static(divisor) or 0
+            ) > 0 and divisor.multiple == divisor.attr:
                 operand = divisor.attr.bit_length() - 1 if value.op == "floordiv" else divisor.attr - 1
                 return spell(" >> " if value.op == "floordiv" else " & ", [self.text(dividend), Text(str(operand))])
         form = OPERATIONS.get(f"{value.op}.{value.dtype}") or OPERATIONS[value.op]
@@ -145,7 +154,11 @@ class _Triton(Listing):
                 return Line("let", self.declare(target), [code])
             case "dot", (a, b, scale) if target:
                 args = [self.operand(a, axes[0], one.attr), self.operand(b, one.attr, axes[1])]
-                start = self.text(target) if static(scale) == 1 else spell(" * ", [self.text(target), self.expanded(scale, axes)])
+                start = (
+                    self.text(target)
+                    if static(scale) == 1
+                    else spell(" * ", [self.text(target), self.expanded(scale, axes)])
+                )
                 if self.interpreted:
                     return Line("let", self.text(target).code, [f"deg_dot({', '.join(args)}, {start.code})"])
                 return Line("dot", self.text(target).code, [*args, start.code], a.dtype == "f32")
@@ -174,6 +187,7 @@ def _literal(value: Expr) -> str:
 
 
 def render(kernel: Kernel, plan: Plan) -> TritonFunction:
+    kernel = load_early(kernel)
     listing = _Triton(kernel, plan)
     lines = listing.block(kernel.body)
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
@@ -189,8 +203,12 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
     )
     helpers = set(re.findall(r"\bdeg_(\w+)\(", function))
-    source = template("triton/module.jinja").render(program=plan.program, helpers=helpers, function=function)
+    source = template("triton/module.jinja").render(
+        program=plan.program, target=plan.target, helpers=helpers, function=function
+    )
+    # Left to fuse products into sums, two forms of one kernel might round differently. A scan has one form.
+    fuses = kernel.schedule == "scan"
     warp = 64 if plan.target.architecture.startswith("gfx9") else 32
-    options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": False}
+    options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": fuses}
     buffers = tuple((one.name, one.dtype) for one in listing.pointers)
     return TritonFunction(name, source, buffers, tuple(listing.windows), parameters, options)

@@ -41,8 +41,8 @@ class TritonTiles(Rules):
             lanes = power_of_two(width) if width <= _LONGEST_ROW else 4096
             elements, warps = self.tuned("rows.reduce", (max(lanes, 2048), clamp(lanes // 512, 4, 16)))
         else:
-            lanes = min(power_of_two(width), 256) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
-            elements, warps = self.tuned("rows.map", (2048, 4))
+            lanes = power_of_two(width) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
+            lanes, elements, warps = self.tuned("rows.map", (lanes, 2048, 4))
         return RowsTile(Axis("row", clamp(elements // lanes, 1, 512), 0), Axis("column", lanes, 3), 32 * warps)
 
     def splits(self, shape: ContractShape) -> int:
@@ -76,7 +76,9 @@ class TritonTiles(Rules):
             if numbers == following:
                 continue
             rows, columns, depth, warps, stages, *form = numbers
-            columns = clamp(power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16))
+            columns = clamp(
+                power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16)
+            )
             depth = clamp(power_of_two(shape.depth or depth), 16, depth if shape.plain else min(depth, 128))
             # Operands that are computed, such as dequantised weights, take room beside the pipeline's stages.
             room = max(self.target.shared_bytes, 49152) * (1 if shape.plain else 0.5) - 1024
@@ -116,9 +118,11 @@ class TritonTiles(Rules):
 
         split = self.tuned("attend.split", 1024)
         if not fast or rows < 64 or needs(128, keys, 2) > room:
-            return AttendTiles(split, (tile(None, rows, 2),), tile(None, rows, 2))
+            return AttendTiles(split, (tile(None, rows, 2),), tile(None, rows, 2), 4)
         parallel = self.tuned("attend.parallel", ((None, 64, 3),))
-        return AttendTiles(split, tuple(tile(*one) for one in parallel), tile(None, *self.tuned("attend.serial", (128, 3))))
+        return AttendTiles(
+            split, tuple(tile(*one) for one in parallel), tile(None, *self.tuned("attend.serial", (128, 3))), self.tuned("attend.merge", 12)
+        )
 
     def scan(self, shape: ScanShape) -> ScanTile:
         inner = power_of_two(shape.inner)

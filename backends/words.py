@@ -113,7 +113,9 @@ class Codec:
         Gives (mask, index, words) for whole words, and (mask, index, bits, shift, width) for part of one.
         """
         width = DTYPES[elements[0][1].dtype].size
-        pending = {(*split_constant(offset), mask): value for offset, value, mask in elements if mask is not const(False)}
+        pending = {
+            (*split_constant(offset), mask): value for offset, value, mask in elements if mask is not const(False)
+        }
         found: list[tuple[Expr, ...]] = []
         while pending:
             rest, first, mask = next(iter(pending))

@@ -146,7 +146,9 @@ def map_store(store: Store, change: Callable[[Expr], Expr]) -> Store:
 
 def map_body(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
     return tuple(
-        Loop(one.index, one.extent, map_body(one.body, change), one.text) if isinstance(one, Loop) else map_store(one, change)
+        Loop(one.index, one.extent, map_body(one.body, change), one.text)
+        if isinstance(one, Loop)
+        else map_store(one, change)
         for one in body
     )
 

@@ -21,7 +21,9 @@ def bindings(kernels: Iterable[Kernel], context: Context) -> int:
 
 def independent(kernels: Sequence[Kernel], other: Kernel, context: Context) -> bool:
     """Whether `other` can share one dispatch with `kernels`."""
-    clash = any(writes or other.tensors[one] for k in kernels for one, writes in k.tensors.items() if one in other.tensors)
+    clash = any(
+        writes or other.tensors[one] for k in kernels for one, writes in k.tensors.items() if one in other.tensors
+    )
     fits = not context.target.is_shader or bindings([*kernels, other], context) <= context.target.max_buffers
     return fits and not clash and other.threads == kernels[0].threads and len(kernels) < 4
 
@@ -30,6 +32,8 @@ def together(kernels: Iterable[Kernel], context: Context) -> list[Kernel]:
     """The same work in fewer dispatches."""
     runs: list[list[Kernel]] = []
     for kernel in kernels:
+        if not any(kernel.tensors.values()):
+            continue
         if runs and independent(runs[-1], kernel, context):
             runs[-1].append(kernel)
         else:
@@ -79,7 +83,11 @@ def _redirect(kernel: Kernel, twins: dict[Tensor, Tensor]) -> Kernel:
     def moved(tensor: Tensor, offset: Expr) -> Expr:
         packed = twins[tensor].packed
         assert packed
-        return replace(offset, {size(f"{tensor.name}.offset"): const(0)}) + packed[1] if tensor.is_argument else offset + packed[1]
+        return (
+            replace(offset, {size(f"{tensor.name}.offset"): const(0)}) + packed[1]
+            if tensor.is_argument
+            else offset + packed[1]
+        )
 
     def move_put(one: Instruction) -> Instruction:
         if one.kind != "put" or one.attr not in twins:
@@ -89,6 +97,9 @@ def _redirect(kernel: Kernel, twins: dict[Tensor, Tensor]) -> Kernel:
     # A fetch may hold others in its address, which surface once it has been replaced.
     while fetches := [one for one in walk(tile.expressions(kernel.body)) if one.op == "fetch" and one.attr in twins]:
         inmost = [one for one in fetches if not any(part in fetches for part in walk(one.args))]
-        changes = {one: node("fetch", one.dtype, (moved(one.attr, one.args[0]), one.args[1]), twins[one.attr]) for one in inmost}
+        changes = {
+            one: node("fetch", one.dtype, (moved(one.attr, one.args[0]), one.args[1]), twins[one.attr])
+            for one in inmost
+        }
         kernel = tile.substitute(kernel, changes)
     return dataclasses.replace(kernel, body=tile.rewrite(kernel.body, move_put))

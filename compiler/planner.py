@@ -48,9 +48,16 @@ def _fuses(first: Pass, second: Pass) -> bool:
     written = {one.tensor for one in first.stores}
     needs = {tensor for tensor in _reads([store]) if not tensor.is_argument} | {store.tensor}
     overwrites = not store.tensor.is_argument and store.tensor in _reads(first.stores)
-    if (first.schedule, first.key) != (second.schedule, second.key) or needs & written or overwrites or len(written) >= 4:
+    if (
+        (first.schedule, first.key) != (second.schedule, second.key)
+        or needs & written
+        or overwrites
+        or len(written) >= 4
+    ):
         return False
-    short, long = sorted([list(max((one.domain for one in first.stores), key=len).items()), list(store.domain.items())], key=len)
+    short, long = sorted(
+        [list(max((one.domain for one in first.stores), key=len).items()), list(store.domain.items())], key=len
+    )
     if first.schedule == "attend":
         values = {top for one in (*first.stores, store) for top in rows.outermost_heavy(one.expressions)}
         return sum(top.attr == "value" for top in values) <= 1 and set(short) <= set(long)

@@ -230,7 +230,9 @@ def _steady_fetches(loop: Instruction) -> list[Expr]:
     inside = list(flatten([loop]))
     changing = {one.target for one in inside}
     matrices = set(walk(arg for one in inside if one.kind in ("dot", "stage") for arg in one.args))
-    fetches = [found for found in walk(expressions(loop.body)) if found.op == "fetch" and found.free.isdisjoint(changing)]
+    fetches = [
+        found for found in walk(expressions(loop.body)) if found.op == "fetch" and found.free.isdisjoint(changing)
+    ]
     return [found for found in fetches if found not in matrices or not axes_of(found)]
 
 

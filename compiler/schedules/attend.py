@@ -13,10 +13,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from deg.compiler import ir
+from deg.compiler import algebra, ir
 from deg.compiler.algebra import all_of, apply, ceil_div, convert, equal, maximum, minimum, select
-from deg.compiler.bounds import capacity
+from deg.compiler.bounds import capacity, host_limit, never_negative
 from deg.compiler.dtypes import I32_MAX
 from deg.compiler.expr import Expr, const, static
 from deg.compiler.facts import LARGEST_SIZE
@@ -42,14 +43,12 @@ from deg.compiler.schedules.tiles import AttendShape, AttendTile, RowsShape
 from deg.compiler.tile import Axis, Kernel, axes_of, side_by_side
 
 _MOST_SCRATCH = 2**27  # bytes; beyond this the serial form runs, which needs none
-_MERGED_AT_ONCE = 4  # slots whose loads are in flight together
 
 
 @dataclass(frozen=True)
 class _Slots:
-    """The partial states of one segment."""
+    """The partial states of every segment's chunks, in order along the first axis."""
 
-    count: Expr
     statistics: Tensor
     totals: Tensor
 
@@ -59,43 +58,44 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
         raise Hazard(store.tensor)
     ranged = [one for one in attention.segments if not one.is_single]
     depths = max(([static(p.ends[1] - p.ends[0]) for p in one.products] for one in ranged), key=len)
-    sides = [side for one in ranged for product in one.products for side in (product.left, product.right)]
+    sides = [side for one in ranged for dot in one.products for side in (dot.left, dot.right)]
     width = extent_of(attention.columns)
     dtype = operand_type([*sides, *(one.value for one in ranged)])
     tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype))
 
-    slots = []
+    def emitter(tile: AttendTile) -> _Attend:
+        return _Attend(context, attention, tile, tiles.split, dtype)
+
+    starts = [const(0)]
     for one in ranged:
         keys = maximum(capacity(one.node, ranges_of(attention.rows)) or const(1), 1)
-        aligned = one.low is const(0)
-        count = ceil_div(keys, tiles.split) if aligned else select(keys > 1, ceil_div(keys, tiles.split) + 1, 1)
-        shape = [count, *attention.rows.values()]
-        statistics = context.new_scratch("statistics", "f32", [*shape, const(2)])
-        slots.append(_Slots(count, statistics, context.new_scratch("totals", "f32", [*shape, width])))
+        chunks = ceil_div(keys, tiles.split)
+        # A range that starts anywhere may reach into one more chunk, unless it is known to end within the last.
+        bounded = never_negative(one.low, {}) and host_limit(one.high, ranges_of(attention.rows))
+        starts.append(starts[-1] + (chunks if bounded or one.low is const(0) else select(keys > 1, chunks + 1, 1)))
+    shape = [starts[-1], *attention.rows.values()]
+    slots = _Slots(
+        context.new_scratch("statistics", "f32", [*shape, const(2)]), context.new_scratch("totals", "f32", [*shape, width])
+    )
 
-    serial = _Attend(context, attention, tiles.serial, tiles.split, dtype).serial(stores, ranged)
-    merge = _Attend(context, attention, tiles.serial, tiles.split, dtype).merge(stores, slots)
-    parts: list[list[Step]] = []
-    sharing = [extent_of({n: e for n, e in attention.rows.items() if n not in one.own}) for one in ranged]
-    fewest = sharing[0]
-    for count in sharing[1:]:
-        fewest = minimum(fewest, count)
-    by_tile = [
-        [_Attend(context, attention, tile, tiles.split, dtype).parallel(*pair) for pair in zip(ranged, slots, strict=True)]
-        for tile in tiles.parallel
+    sharing = [extent_of({n: extent for n, extent in attention.rows.items() if n not in one.own}) for one in ranged]
+    choices = [
+        [(tile, emitter(tile).parallel(one, slots, first, end - first)) for tile in tiles.parallel]
+        for one, first, end in zip(ranged, starts, starts[1:], strict=False)
     ]
-    if len(by_tile) == 1:
-        parts.append([side_by_side(by_tile[0])])
-    else:
-        for number, count in enumerate(sharing):
-            guards = [const(True) if tile.most_rows is None else count <= tile.most_rows for tile in tiles.parallel]
-            parts.append([Branch(tuple((guard, (kernels[number],)) for guard, kernels in zip(guards, by_tile, strict=True)))])
+    partial: list[Step] = [
+        Branch(tuple((const(True) if t.most_rows is None else count <= t.most_rows, (kernel,)) for t, kernel in pairs))
+        for count, pairs in zip(sharing, choices, strict=True)
+    ]
+    if len(tiles.parallel) == 1:
+        partial = [side_by_side([pairs[0][1] for pairs in choices])]
+    merge = emitter(tiles.serial).merge(stores, slots, tiles.merged_at_once)
+    serial = emitter(tiles.serial).serial(stores, ranged)
 
-    rows = convert(extent_of(attention.rows), "f32")
-    scratch = rows * convert(sum((one.count for one in slots), const(0)), "f32") * convert(width + 2, "f32") * 4.0
-    idle = (serial.groups < context.target.cores) | (fewest * 2 <= tiles.serial.rows.size)
+    scratch = algebra.product(convert(extent, "f32") for extent in [*shape, width + 2]) * 4.0
+    idle = (serial.groups < context.target.cores) | (reduce(minimum, sharing) * 2 <= tiles.serial.rows.size)
     small = scratch <= float(min(_MOST_SCRATCH, context.target.binding_bytes))
-    return Branch(((idle & small, (*[step for part in parts for step in part], merge)), (const(True), (serial,))))
+    return Branch(((idle & small, (*partial, merge)), (const(True), (serial,))))
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,10 @@ class _Attend(Emitter):
     def done(self, groups: Expr, form: str) -> Kernel:
         tile = self.tile
         sizes = f"{tile.rows.size} queries x {tile.keys.size} keys x {tile.columns.size} columns"
-        notes = (f"tile: {sizes}, {tile.threads} threads; {form}", matrix_note(self.dtype, self.context, tile.round_weights))
+        notes = (
+            f"tile: {sizes}, {tile.threads} threads; {form}",
+            matrix_note(self.dtype, self.context, tile.round_weights),
+        )
         return self.kernel("attend", groups, tile.threads, stages=tile.stages, options=tile.options, notes=notes)
 
     def serial(self, stores: Sequence[Store], segments: Sequence[Segment]) -> Kernel:
@@ -163,43 +166,43 @@ class _Attend(Emitter):
         self.conclude(stores, merged)
         return self.done(groups, f"chunks of {self.chunk} keys in turn")
 
-    def parallel(self, segment: Segment, slots: _Slots) -> Kernel:
-        groups, slot = self.start(segment.own, slots.count)
+    def parallel(self, segment: Segment, slots: _Slots, first: Expr, count: Expr) -> Kernel:
+        groups, slot = self.start(segment.own, count)
         state = State.empty(self, "", self.row_axis, self.column_axis)
         span = capacity(segment.node, ranges_of(self.attention.rows))
         with self.rounds(segment, segment.own) as this:
             chunk = self.let("chunk", self.floor(this.first, self.chunk) + slot * self.chunk)
             # Only a range that runs off its tensors has more chunks than slots; the last slot takes those too.
-            end = select(slot < slots.count - 1, chunk + self.chunk, LARGEST_SIZE)
+            end = select(slot < count - 1, chunk + self.chunk, LARGEST_SIZE)
             with self.block("if", None, [chunk < this.end]):
                 self.stage_queries([segment])
                 self.blocks_of(segment, this, state, chunk, end, span and minimum(span, self.chunk))
-        at = [slot, *(self.scope[one].value for one in self.attention.rows)]
+        at = [first + slot, *(self.scope[one].value for one in self.attention.rows)]
         for number, value in enumerate((state.top, state.mass)):
             self.put(slots.statistics, [*at, const(number)], value, self.row_ok & self.first_column)
         wanted = all_of([self.row_ok, self.column.valid, state.top > ABSENT])
         self.put(slots.totals, [*at, self.column.value], state.total, wanted)
         return self.done(groups, f"a workgroup for each chunk of {self.chunk} keys")
 
-    def merge(self, stores: Sequence[Store], slots: Sequence[_Slots]) -> Kernel:
+    def merge(self, stores: Sequence[Store], slots: _Slots, at_once: int) -> Kernel:
         tile = self.context.tiler.rows(RowsShape(static(extent_of(self.attention.columns)), False, 2, urgent=True))
         self.row_axis, self.column_axis = tile.rows, tile.lanes
         groups, _ = self.start(frozenset(), const(1))
         merged = State.empty(self, "merged_", self.row_axis, self.column_axis)
         rows = [self.scope[one].value for one in self.attention.rows]
-        for one in slots:
-            with self.loop("slot", 0, one.count, _MERGED_AT_ONCE) as first:
-                states = []
-                for slot in (first + number for number in range(_MERGED_AT_ONCE)):
-                    there = self.row_ok & (slot < one.count)
-                    top, mass = (self.fetch(one.statistics, [slot, *rows, const(n)], there) for n in range(2))
-                    top = select(slot < one.count, top, ABSENT)
-                    filled = all_of([there, self.column.valid, top > ABSENT])
-                    states.append(State(top, mass, self.fetch(one.totals, [slot, *rows, self.column.value], filled)))
-                for part in [state.mass for state in states] + [state.total for state in states]:
-                    self.add("keep", None, [part])
-                for state in states:
-                    merged.merge(self, state, self.log2_base)
+        count = slots.totals.shape[0]
+        with self.loop("slot", 0, count, at_once) as first:
+            states = []
+            for slot in (first + number for number in range(at_once)):
+                there = self.row_ok & (slot < count)
+                top, mass = (self.fetch(slots.statistics, [slot, *rows, const(n)], there) for n in range(2))
+                top = select(slot < count, top, ABSENT)
+                filled = all_of([there, self.column.valid, top > ABSENT])
+                states.append(State(top, mass, self.fetch(slots.totals, [slot, *rows, self.column.value], filled)))
+            for part in [state.mass for state in states] + [state.total for state in states]:
+                self.add("keep", None, [part])
+            for state in states:
+                merged.merge(self, state, self.log2_base)
         self.conclude(stores, merged)
         return self.kernel("merge", groups, tile.threads, notes=("merges the chunks' states from the left",))
 

@@ -66,7 +66,9 @@ def _segment(node: Expr, rows: frozenset[Expr]) -> Segment:
     anchors = _anchors([value, *(one.right for one in products)], rows)
     read = [one for one in anchors if one.dtype == "i32" and ir.loads_in([one])]
     own = frozenset(index for one in anchors if one not in read for index in one.free)
-    return Segment(node, key, low, high, score, value, tuple(products), own, tuple(one for one in read if one.free - own))
+    return Segment(
+        node, key, low, high, score, value, tuple(products), own, tuple(one for one in read if one.free - own)
+    )
 
 
 def products_in(score: Expr, key: Expr) -> list[Product]:

@@ -70,7 +70,8 @@ def schedule(stores: Sequence[Store], context: Context, may_split: bool = True) 
     products = [product for other, product in matches if other == layout]
     low, high = layout.ends
     plain = low is const(0) and all(
-        _is_plain(one.left, one.bound, layout.rows) and _is_plain(one.right, one.bound, layout.columns) for one in products
+        _is_plain(one.left, one.bound, layout.rows) and _is_plain(one.right, one.bound, layout.columns)
+        for one in products
     )
     row_count, column_count = (extent_of({one: domain[one] for one in side}) for side in (layout.rows, layout.columns))
     shape = ContractShape(
@@ -182,7 +183,9 @@ class _Contract(Emitter):
         tile, inside = self.tile, scope[product.bound].valid
         if tile.windows:
             left, right = (
-                node("window", self.dtype, (self.firsts[axis.name], first, axis.lane, tile.depth.lane), side.args[0].attr)
+                node(
+                    "window", self.dtype, (self.firsts[axis.name], first, axis.lane, tile.depth.lane), side.args[0].attr
+                )
                 for side, axis in ((product.left, tile.rows), (product.right, tile.columns))
             )
             self.dot(total, left, right, tile.depth)

@@ -84,7 +84,9 @@ def narrow_types(value: Expr) -> set[str]:
         case _ if value.dtype == "bool" or (value.dtype == "i32" and value.low >= -256 and value.high <= 256):
             return set(HALVES)
         case "convert", (source,) if value.dtype == "f32":
-            return {source.dtype} if source.dtype in HALVES else set() if source.dtype == "f64" else narrow_types(source)
+            return (
+                {source.dtype} if source.dtype in HALVES else set() if source.dtype == "f64" else narrow_types(source)
+            )
         case ("select", (_, *parts)) | ("neg" | "abs" | "min" | "max", parts) if value.dtype == "f32":
             return set.intersection(*[narrow_types(part) for part in parts])
         case "mul", (a, b) if any(one.op == "convert" and one.args[0].dtype == "bool" for one in (a, b)):
@@ -179,7 +181,9 @@ class Emitter(Builder):
             return known[0]
         if value.dtype == "f64" and not self.context.target.f64:
             device = "WebGPU" if self.context.target.language == "wgsl" else "this device"
-            raise UnsupportedError(f"{self.context.program.name} computes in f64 here, and {device} has no f64; use f32")
+            raise UnsupportedError(
+                f"{self.context.program.name} computes in f64 here, and {device} has no f64; use f32"
+            )
         return self.remember(value, scope, self.compute(value, scope))
 
     def compute(self, value: Expr, scope: Scope) -> Expr:
@@ -193,6 +197,12 @@ class Emitter(Builder):
         args = [self.value(arg, scope) for arg in value.args]
         if value.op == "add":
             return plus(*args)
+        if value.op == "select" and const(0, value.dtype) in args[1:] and value.dtype != "bool":
+            kept, wanted = (args[1], args[0]) if args[2] is const(0, value.dtype) else (args[2], ~args[0])
+            fetch = kept.args[0] if kept.op == "convert" else kept
+            if fetch.op == "fetch" and {*axes_of(wanted)} < {*axes_of(fetch)}:  # a mask is cheaper than a select
+                masked = node("fetch", fetch.dtype, (fetch.args[0], all_of([fetch.args[1], wanted])), fetch.attr)
+                return convert(self.named(fetch.attr.name, masked), value.dtype)
         if value.dtype == "f64" and value.op in (*UNARY_FLOAT, "pow") and value.op != "sqrt":
             return convert(apply(value.op, *[convert(arg, "f32") for arg in args]), "f64")  # GLSL has no others in f64
         return rebuild(value, args)
@@ -333,7 +343,9 @@ def crossings(store: Store, load: Expr, domain: Domain, bound: set[Expr], progra
 def check_in_place(stores: Sequence[Store], domain: Domain, whole: Iterable[Expr], program: Program) -> bool:
     """Whether the stores update a tensor in place. Raises Hazard unless every crossing stays within one tile."""
     pairs = overwritten_reads(stores)
-    binders = [one for one in walk(part for store in stores for part in store.expressions) if one.op in ("reduce", "segment")]
+    binders = [
+        one for one in walk(part for store in stores for part in store.expressions) if one.op in ("reduce", "segment")
+    ]
     for store, load in pairs:
         bound = {one.attr[1] for one in binders if one.attr[1] in domain and load in ir.loads_in([one])}
         if not crossings(store, load, domain, bound, program) <= set(whole):

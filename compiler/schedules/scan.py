@@ -69,11 +69,18 @@ class _Scan(Emitter):
         length = static(extents[self.inner]) if self.inner else 1
         if not length or length > _LONGEST_INNER:
             raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
-        widest = max((store.tensor for store in ir.stores_in(body) if store.tensor.role == "state"), key=lambda t: len(t.shape))
+        widest = max(
+            (store.tensor for store in ir.stores_in(body) if store.tensor.role == "state"), key=lambda t: len(t.shape)
+        )
         order = list(dict.fromkeys(self.root(slot) for slot in [*_slots(widest), *extents]))
         free = [slot for slot in order if slot != self.inner]
         column = next((slot for slot in map(self.root, reversed(_slots(widest))) if slot != self.inner), None)
-        names = {self.root(slot): one.attr for store in ir.stores_in(body) for one, slot, _ in _uses(store) if "." not in one.attr}
+        names = {
+            self.root(slot): one.attr
+            for store in ir.stores_in(body)
+            for one, slot, _ in _uses(store)
+            if "." not in one.attr
+        }
         self.keys = {slot: index(f"{names.get(slot, 's')}.{number}") for number, slot in enumerate(order)}
 
         def domain(slots: Sequence[Slot | None]) -> Domain:
@@ -107,7 +114,10 @@ class _Scan(Emitter):
     def load(self, tensor: Tensor, subscripts: Sequence[Expr], scope: Scope) -> Expr:
         if tensor.role != "state":
             return super().load(tensor, subscripts, scope)
-        if any(scope[one].value is not self.place_of(slot).value for one, slot in zip(subscripts, _slots(tensor), strict=True)):
+        if any(
+            scope[one].value is not self.place_of(slot).value
+            for one, slot in zip(subscripts, _slots(tensor), strict=True)
+        ):
             raise Unfit("one element of the state needs others along the same axis")
         if tensor not in self.registers:
             raise Unfit("its state comes from an earlier pass")
@@ -141,14 +151,18 @@ class _Scan(Emitter):
         with contextlib.ExitStack() as loops:
             for one, extent in store.domain.items():
                 if one not in scope:
-                    scope[one] = Place(loops.enter_context(self.loop(one.attr, 0, extent)), const(True), const(0), extent)
+                    scope[one] = Place(
+                        loops.enter_context(self.loop(one.attr, 0, extent)), const(True), const(0), extent
+                    )
             self.store([store], scope, all_of(lead for key, lead in self.leads.items() if key not in present), in_place)
 
 
 def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
     """A tensor may be read into the state before the loop, and stored from the same elements after it."""
     stores = list(ir.stores_in(body))
-    if len({one.tensor for one in stores if one.tensor.role != "state"}) < sum(one.tensor.role != "state" for one in stores):
+    if len({one.tensor for one in stores if one.tensor.role != "state"}) < sum(
+        one.tensor.role != "state" for one in stores
+    ):
         raise Unfit("an output is stored twice")
     found = set()
     for writer, load in overwritten_reads(stores):

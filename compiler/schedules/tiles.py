@@ -46,7 +46,9 @@ class ContractShape:
 
     def key(self, rows: int | None) -> str:
         """Names the choice of a tile for up to this many rows, in a tuning table."""
-        return f"contract {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}" + f" ({self.products})" * (self.products > 1)
+        return f"contract {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}" + f" ({self.products})" * (
+            self.products > 1
+        )
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class AttendTiles:
     """For a workgroup a chunk."""
     serial: AttendTile
     """For a workgroup that takes every chunk of its rows."""
+    merged_at_once: int = 1
+    """The chunks whose loads are in flight together as they are merged."""
 
 
 @dataclass(frozen=True)

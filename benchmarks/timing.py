@@ -1,0 +1,78 @@
+"""How every contender is timed: many calls are recorded once, over enough inputs to overflow the cache, and replayed."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import deg
+from workloads import Workload
+
+_BEYOND_THE_CACHE = 2e8  # bytes
+_NOISE = np.random.default_rng(0).standard_normal(2**20 + 1, np.float32)
+
+
+def half_of(backend: str) -> str:
+    """Each backend runs in its native 16-bit type."""
+    return "bf16" if backend == "triton" else "f16"
+
+
+def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[str, Any]]:
+    """Several sets of a workload's tensors, outputs included."""
+    spec = deg.ops[work.kernel].spec
+    first = {}
+    for name, (shape, dtype) in work.tensors(spec).items():
+        if name in work.integers:
+            first[name] = device.array(np.array(work.integers[name], np.int32))
+        elif spec.parameters[name].kind == "out":
+            first[name] = device.zeros(shape, half if dtype == "half" else dtype)
+        else:
+            noise = _keep_finite(name, np.roll(_NOISE, 7919 * len(first)), shape)
+            noise = noise.astype(
+                {"bf16": ml_dtypes.bfloat16, "f16": np.float16}[half] if dtype == "half" else np.float32
+            )
+            first[name] = device.array(np.resize(noise, shape))
+    count = min(16, math.ceil(_BEYOND_THE_CACHE / work.traffic(spec)))
+    return [first, *({name: array.copy() for name, array in first.items()} for _ in range(count - 1))]
+
+
+def _keep_finite(name: str, noise: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Values under which a kernel's results stay in range, however often it runs."""
+    match name:
+        case "g":
+            return -np.abs(noise) / 8
+        case "beta":
+            return 1 / (1 + np.exp(noise))
+        case "qw" | "kw":
+            return np.sign(noise)
+    return noise * shape[-1] ** -0.5 if name.startswith("w") and len(shape) == 2 else noise
+
+
+def calls_for(work: Workload, sets: int) -> int:
+    """Enough for about 4 ms on a large GPU."""
+    microseconds = max(work.traffic(deg.ops[work.kernel].spec) / 3e6, work.flops / 7e8)
+    return max(sets, min(400, int(4000 / microseconds)))
+
+
+def record(
+    kernel: Callable[..., Any], work: Workload, device: deg.Device, sets: list[dict[str, Any]], calls: int
+) -> deg.Graph:
+    with device.record() as graph:
+        for call in range(calls):
+            kernel(**sets[call % len(sets)], **work.scalars)
+    return graph
+
+
+def microseconds_a_call(replay: Callable[[], Any], synchronize: Callable[[], Any], calls: int, runs: int = 7) -> float:
+    """The median over `runs` replays by the host's clock, after two to warm up."""
+    times = []
+    for _ in range(runs + 2):
+        start = time.perf_counter()
+        replay()
+        synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:]) / calls * 1e6

@@ -1,0 +1,106 @@
+"""The workloads behind the published figures, as sizes of the library's kernels."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from deg.compiler import host
+from deg.compiler.spec import Spec
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kernel: str
+    sizes: dict[str, int]
+    integers: dict[str, Any] = field(default_factory=dict)
+    """The values of its integer tensors."""
+    scalars: dict[str, Any] = field(default_factory=dict)
+    wanted: tuple[str, ...] = ()
+    """The optional tensors that it passes."""
+    flops: float = 0
+
+    def tensors(self, spec: Spec) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and type of each tensor that it passes, with `half` for the 16-bit type."""
+        return {
+            name: (
+                tuple(host.evaluate(extent, self.sizes) for extent in parameter.shape),
+                "half" if parameter.type in ("T", "W", "U") else "f32" if parameter.type == "G" else parameter.type,
+            )
+            for name, parameter in spec.parameters.items()
+            if parameter.is_tensor and (not parameter.optional or name in self.wanted)
+        }
+
+    def traffic(self, spec: Spec) -> int:
+        """The bytes that it must read and write."""
+        return sum(
+            math.prod(shape) * (2 if dtype == "half" else 4) * (2 if spec.parameters[name].kind == "inout" else 1)
+            for name, (shape, dtype) in self.tensors(spec).items()
+        )
+
+
+def _norm(rows: int, width: int, kernel: str = "rms_norm") -> Workload:
+    return Workload(f"{kernel} {rows}x{width}", kernel, {"R": rows, "C": width}, wanted=("w",))
+
+
+def _linear(m: int, n: int, k: int, kernel: str = "linear") -> Workload:
+    flops = 2 * m * n * k * (2 if kernel == "swiglu" else 1)
+    return Workload(f"{kernel} M{m} N{n} K{k}", kernel, {"M": m, "N": n, "K": k}, flops=flops)
+
+
+def _forks(
+    name: str, rows: int, queries: int, own: int, prefix: int = 0, prefixes: int = 1, head: int = 128
+) -> Workload:
+    sizes = {"B": rows, "L": queries, "HQ": 32, "HK": 8, "D": head, "P": max(prefix * prefixes, 1), "CAP": own}
+    starts = [row * prefixes // rows * prefix for row in range(rows)]
+    integers = {"qstart": [own - queries] * rows, "poff": starts, "plen": [prefix] * rows}
+    flops = 4 * 32 * head * rows * queries * (prefix + own - (queries - 1) / 2)
+    return Workload(f"fork_attention {name}", "fork_attention", sizes, integers, flops=flops)
+
+
+def _paged(name: str, rows: int, queries: int, keys: int) -> Workload:
+    slots = keys // 16
+    sizes = {"B": rows, "L": queries, "HQ": 32, "HK": 8, "D": 128, "PAGES": rows * slots, "SIZE": 16, "SLOTS": slots}
+    table = [[slot * rows + row for slot in range(slots)] for row in range(rows)]
+    flops = 4 * 32 * 128 * rows * queries * (keys - (queries - 1) / 2)
+    return Workload(
+        f"paged_attention {name}", "paged_attention", sizes, {"table": table, "length": [keys] * rows}, flops=flops
+    )
+
+
+def _delta(rows: int, tokens: int) -> Workload:
+    sizes = {"B": rows, "L": tokens, "H": 16, "HV": 32, "K": 128, "V": 128, "N": rows}
+    return Workload(
+        f"fork_delta_rule B{rows} T{tokens}", "fork_delta_rule", sizes, {"h0_idx": list(range(rows))}, wanted=("store",)
+    )
+
+
+WORKLOADS = [
+    *(_norm(*shape) for shape in ((16384, 4096), (262144, 128), (16384, 2560), (8, 4096))),
+    _norm(262144, 128, "gated_rms_norm"),
+    Workload("qk_norm 8192x30x128", "qk_norm", {"S": 8192, "HQ": 30, "HK": 30, "D": 128}),
+    Workload("kv_retain 8x8x8192x128", "kv_retain", {"B": 8, "H": 8, "CAP": 8192, "D": 128}),
+    Workload("causal_conv_silu 4x2048x8192", "causal_conv_silu", {"B": 4, "L": 2048, "D": 8192, "K": 4}),
+    Workload("merge_state 8192x32x128", "merge_state", {"P": 8192, "H": 32, "D": 128}, scalars={"base": 2.0}),
+    *(_linear(m, 4096, 4096) for m in (1, 16, 128, 512, 4096)),
+    *(_linear(*sizes) for sizes in ((16, 24576, 4096), (16, 4096, 12288), (8, 151936, 1024), (8192, 12288, 4096))),
+    *(_linear(*sizes, "linear_small") for sizes in ((1, 4096, 4096), (16, 4096, 4096), (4, 1024, 8192))),
+    _forks("fork-decode B64 P8192", 64, 1, 128, 8192),
+    _forks("fork-decode B64 4xP2048", 64, 1, 128, 2048, 4),
+    _forks("fork-query B64 L32 P4096", 64, 32, 32, 4096),
+    _forks("decode B32 N4096", 32, 1, 4096),
+    _forks("decode B1 N32768", 1, 1, 32768),
+    _forks("prefill L4096", 1, 4096, 4096),
+    *(_delta(*sizes) for sizes in ((64, 1), (64, 32), (1, 4096))),
+]
+
+# Kernels and sizes for which nothing was tuned.
+OTHERS = [
+    *(_linear(m, 4096, 4096, "swiglu") for m in (16, 4096)),
+    _paged("decode B32 N4096", 32, 1, 4096),
+    _paged("prefill L4096", 1, 4096, 4096),
+    *(_norm(16384, width) for width in (576, 1024, 5120)),
+    *(_linear(m, width, width) for width in (576, 1024, 2560, 5120) for m in (8, 2048)),
+    *(_forks(f"decode B32 N2048 D{head}", 32, 1, 2048, head=head) for head in (64, 256, 512)),
+    *(_forks(f"prefill L2048 D{head}", 1, 2048, 2048, head=head) for head in (64, 256, 512)),
+]

@@ -22,7 +22,7 @@ from deg.compiler.tile import Axis, Instruction, Kernel
 _PRODUCTS_A_STEP = 128  # enough that the loop's own instructions do not count
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Staged:
     """A matrix in workgroup memory. `inner` runs along memory, in runs of 16 bytes."""
 
@@ -74,7 +74,7 @@ class Dots(Threads):
             base, operands = self.shared_base, []
             for value, axis in zip(one.args, one.target.attr.axes, strict=False):
                 operands.append(self.resident.get(value) or self.stage(value, axis, one.attr, base))
-                base = max(base, operands[-1].end)
+                base = base if value in self.resident else operands[-1].end
             self.multiply(one.target, *operands, one.attr, one.args[2])
         else:
             super().instruction(one)

@@ -29,6 +29,8 @@ class Matrices(Dots):
         self.room = (shared_bytes - 1024) // VECTOR_BYTES
         self.totals = {one.target for one in flatten(kernel.body) if one.kind == "dot"}
         self.fragments: dict[Expr, dict[tuple[int, int], Expr]] = {}
+        self.loaded: dict[Staged, dict[tuple[int, int], Expr]] = {}
+        """Left operands that stay in fragments, which frees their workgroup memory."""
         self.scaled_rows = 0
         subgroup = self.let("subgroup", node("subgroup", "i32"), natural=True)
         self.row, self.column = apply("rem", subgroup, self.down), apply("quot", subgroup, self.down)
@@ -54,6 +56,14 @@ class Matrices(Dots):
                 at: self.variable(one.target.attr.name, node("zeros", "sums")) for at in places
             }
             return
+        if one.kind == "stage":
+            rows, summed = one.attr
+            self.barrier()
+            self.resident[one.args[0]] = staged = self.stage(one.args[0], rows, summed, self.shared_base)
+            self.barrier()
+            places = itertools.product(range(rows.size // (self.shape.m * self.down)), range(0, summed.size, self.shape.k))
+            self.loaded[staged] = {at: self.left_fragment(staged, rows, summed, *at) for at in places}
+            return
         for total in self.fragments:
             if total not in self.registers and any(total in arg.free for arg in one.args):
                 self.unload(total)
@@ -64,6 +74,13 @@ class Matrices(Dots):
 
     def first_column(self, fragment: int) -> Expr:
         return (self.column + fragment * self.across) * self.shape.n
+
+    def fragment(self, staged: Staged, dtype: str, at: dict[Axis, Expr], by_columns: bool) -> Expr:
+        index, stride = staged.offset(at) // staged.per_run, const(staged.row_runs + 1)
+        return self.let(dtype, node("fragment", dtype, (index, stride), by_columns))
+
+    def left_fragment(self, staged: Staged, rows: Axis, summed: Axis, number: int, k: int) -> Expr:
+        return self.fragment(staged, "lefts", {rows: self.first_row(number), summed: const(k)}, staged.inner is rows)
 
     def multiply(self, total: Expr, left: Staged, right: Staged, summed: Axis, scale: Expr) -> None:
         rows, columns = total.attr.axes
@@ -84,17 +101,11 @@ class Matrices(Dots):
             for (row, _), fragment in fragments.items():
                 self.set(fragment, node("mul", "sums", (fragment, scales[row])))
 
-        def load(staged: Staged, dtype: str, at: dict[Axis, Expr], by_columns: bool) -> Expr:
-            index, stride = staged.offset(at) // staged.per_run, staged.row_runs + 1
-            return self.let(dtype, node("fragment", dtype, (index, const(stride)), by_columns))
-
-        for first in range(0, summed.size, self.shape.k):
-            k = const(first)
-            a = {n: load(left, "lefts", {rows: self.first_row(n), summed: k}, left.inner is rows) for n in downs}
-            b = {
-                n: load(right, "rights", {columns: self.first_column(n), summed: k}, right.inner is summed)
-                for n in acrosses
-            }
+        held = self.loaded.get(left, {})
+        for k in range(0, summed.size, self.shape.k):
+            a = {n: held.get((n, k)) or self.left_fragment(left, rows, summed, n, k) for n in downs}
+            places = {n: {columns: self.first_column(n), summed: const(k)} for n in acrosses}
+            b = {n: self.fragment(right, "rights", at, right.inner is summed) for n, at in places.items()}
             for (row, column), fragment in fragments.items():
                 self.set(fragment, node("mma", "sums", (a[row], b[column], fragment)))
 

@@ -208,14 +208,10 @@ class ShaderTiles(Rules):
 
         while weighing() > room and columns > least:
             columns //= 2
-        stays = (
-            held()
-            + max(
-                weighing() if not matrix else matrix_bytes(rows, keys) + matrix_bytes(keys, columns),
-                matrix_bytes(keys, max(depths)),
-            )
-            <= room
-        )
+        keys_bytes = matrix_bytes(keys, max(depths))
+        stays = (max(held(), keys_bytes) if matrix else held() + max(weighing(), keys_bytes)) <= room
+        # Queries stay only if a product is taken in one piece.
+        stays &= all((whole or 0) in range(1, depth + 1) for whole, depth in zip(shape.depths, depths, strict=True))
         while not stays and matrix_bytes(rows + keys, max(depths)) > room:
             depths = [min(depth, max(depths) // 2) for depth in depths]
         key_axis = Axis("key", keys, 1, lanes, keys // lanes)

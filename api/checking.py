@@ -15,6 +15,7 @@ from deg.compiler.elaborate import elaborate
 from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedError
 from deg.compiler.expr import size, static, walk
 from deg.compiler.spec import Case, Spec
+from deg.runtime.device import Device
 from deg.samples import Arguments, arguments_for, poison
 
 TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.6e-2}
@@ -82,9 +83,9 @@ def compare(got: np.ndarray, want: np.ndarray, tolerance: float, name: str = "re
     return error
 
 
-def run(kernel: Callable[..., Any], spec: Spec, arguments: Arguments, backend: str) -> Outputs:
+def run(kernel: Callable[..., Any], spec: Spec, arguments: Arguments, backend: str | Device) -> Outputs:
     """Calls a kernel on copies of these arguments. Returns the tensors that it writes, after checking their guards."""
-    device = deg.device(backend)
+    device = backend if isinstance(backend, Device) else deg.device(backend)
     placed, guarded = dict(arguments), {}
     for name, value in arguments.items():
         if spec.parameters[name].is_written:
@@ -140,7 +141,7 @@ class Trial:
         count = self.case.sizes[self.spec.batch] if self.spec.batch else 0
         return [row for row in sorted({count // 3, count - 1}) if count > 1 and self._stands_alone(row)]
 
-    def check(self, backend: str) -> Verdict:
+    def check(self, backend: str | Device) -> Verdict:
         try:
             got = run(self.kernel, self.spec, self.arguments, backend)
             error = self.error_of(got)
@@ -159,12 +160,14 @@ class Trial:
             (compare(got[name], want, tolerances[name], name) for name, want in self.expected.items()), default=0
         )
 
-    def ensure_invariant(self, batched: Outputs, row: int, backend: str) -> None:
+    def ensure_invariant(self, batched: Outputs, row: int, backend: str | Device) -> None:
         for name, (alone, among) in self._alone_and_among(batched, row, backend).items():
             if alone.tobytes() != among.tobytes():
                 raise Mismatch(f"`{name}` is not invariant: row {row} has other bits alone than in the batch")
 
-    def _alone_and_among(self, batched: Outputs, row: int, backend: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _alone_and_among(
+        self, batched: Outputs, row: int, backend: str | Device
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         alone = run(self.kernel, self.spec, batch_row(self.spec, self.arguments, row), backend)
         among = batch_row(self.spec, batched, row)
         names = [

@@ -76,7 +76,11 @@ class _Machine:
             return
         grids = np.ix_(*[np.arange(extent, dtype=np.int32) for extent in shape])
         frame = _Frame(None, steps.indices | dict(zip(store.domain, grids, strict=True)), len(shape))
-        value, wanted, *at = [self.value(part, frame) for part in store.expressions]
+        wanted, *at = [self.value(part, frame) for part in (store.guard, *store.subscripts)]
+        if store.value.op == "load":  # a copy, which keeps even the payload of a NaN
+            value = self.load(store.value, frame, array.dtype.type)
+        else:
+            value = self.value(store.value, frame)
         if store.subscripts == tuple(store.domain) and tuple(shape) == array.shape and np.all(wanted):
             array[...] = value
             return
@@ -103,30 +107,30 @@ class _Machine:
                 return frame.indices[node]
             case "reduce":
                 return self.reduce(node, frame)
+            case "load":
+                return self.load(node, frame, held)
             case "attend":
                 return self.value(ir.expand_attend(node), frame)
         args = [self.value(arg, frame) for arg in node.args]
-        if node.op == "load":
-            return self.load(node.attr, args, frame)
         if node.op == "convert":
             exact = node.args[0].op == "load" and node.dtype == "f32" and node.args[0].dtype != "f64"
             return np.asarray(args[0], held) if exact else operations.convert(args[0], node.dtype)
         return operations.OPERATIONS[node.op](*args)
 
-    def load(self, tensor: Tensor, at: list[Any], frame: _Frame) -> Any:
-        held = operations.held_as(tensor.dtype)
+    def load(self, node: Expr, frame: _Frame, held: type[np.generic]) -> Any:
+        tensor, at = node.attr, [self.value(subscript, frame) for subscript in node.args]
         shape = [self.extent(extent) for extent in tensor.shape]
         inside: Any = np.True_
         for axis, (subscript, extent) in enumerate(zip(at, shape, strict=True)):
             if not np.all(within := (subscript >= 0) & (subscript < extent)):
                 inside, at[axis] = inside & within, np.where(within, subscript, 0)
         if 0 in shape:
-            return held(0)
+            return np.zeros((), held)
         if tensor.fill is not None:
             found = self.value(tensor.fill, frame)
         else:
             found = (self.on_entry[tensor] if tensor in self.on_entry else self.array(tensor))[tuple(at)].astype(held)
-        return found if inside is np.True_ else np.where(inside, found, held(0))
+        return found if inside is np.True_ else np.where(inside, found, np.zeros((), held))
 
     def reduce(self, node: Expr, frame: _Frame) -> Any:
         kind, bound = node.attr

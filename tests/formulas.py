@@ -199,7 +199,7 @@ def variable_length_merge_states(a):
 
 def _convolved(a):
     padded = torch.cat([a.history, a.x], 1)
-    return padded, a.rounded(F.conv1d(padded.mT, a.w[:, None], a.bias, groups=len(a.w)).mT, "x")
+    return padded, a.rounded((padded.unfold(1, a.w.shape[1], 1) * a.w).sum(-1) + a.bias, "x")
 
 
 def causal_conv_silu(a):

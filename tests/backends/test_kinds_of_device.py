@@ -1,0 +1,60 @@
+"""Results and invariance at other subgroup sizes, limits and tiers than the usual device's."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cross_section
+import pytest
+from calls import adjusted, assert_same_bits, at_default_limits, call, normal
+from support import ROOT, has_gpu
+
+import deg
+
+RECENT_TOOLS = Path(os.environ.get("DEG_TEST_TOOLS", ROOT / ".tools"))
+"""Holds conda-forge's glslang and lavapipe, which have cooperative matrices."""
+
+on_lavapipe = pytest.mark.skipif(has_gpu(), reason="sets up a software driver; a GPU has one subgroup size and tier")
+
+
+@pytest.mark.parametrize("check", cross_section.CHECKS)
+def test_default_limits_without_subgroups(check, shader_backend):
+    check(at_default_limits(shader_backend))
+
+
+@pytest.mark.parametrize("check", cross_section.CHECKS)
+def test_the_plain_tiles_of_a_large_gpu(check):
+    check(adjusted("vulkan", cores=132, matrices=()))
+
+
+def test_a_tree_in_shared_memory_gives_the_bits_of_subgroups(shader_backend):
+    x = normal(5, 1000)
+    with_subgroups = call(deg.ops.layer_norm, shader_backend, x)
+    assert_same_bits(call(deg.ops.layer_norm, adjusted(shader_backend, subgroup=0, matrices=()), x), with_subgroups)
+
+
+def targets_after_cross_section(backends, **environment):
+    command = [sys.executable, cross_section.__file__, *backends]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@on_lavapipe
+@pytest.mark.parametrize("size", [4, 8, 16])
+def test_subgroup_sizes(size):
+    targets = targets_after_cross_section(["vulkan", "webgpu"], LP_NATIVE_VECTOR_WIDTH=str(32 * size))
+    assert targets[0]["subgroup"] == size
+
+
+@on_lavapipe
+def test_cooperative_matrices():
+    drivers = list(RECENT_TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))
+    assert drivers, f"{RECENT_TOOLS} holds no lavapipe: run scripts/setup"
+    path = f"{RECENT_TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    # Debian 12 has validation layers from before the extension.
+    settings = dict(VK_ICD_FILENAMES=str(drivers[0]), PATH=path, DEG_VULKAN_VALIDATION="0")
+    (target,) = targets_after_cross_section(["vulkan"], **settings)
+    assert "f16" in [shape["dtype"] for shape in target["matrices"]]

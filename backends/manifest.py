@@ -21,7 +21,7 @@ VERSION = 1
 
 Json = dict[str, Any]
 
-_SETS = ("absent", "aliased", "even", "strided", "int64")
+_SETS = ("absent", "aliased", "even")
 
 
 def tree(value: Expr) -> Any:

@@ -3,8 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 import numpy as np
@@ -31,17 +30,6 @@ set_option = click.option(
     multiple=True,
     help="A size or a type in place of the cases' own. Repeatable.",
 )
-
-
-@dataclass
-class Wanted:
-    """The variants of one kernel, each with the cases that it runs."""
-
-    spec: Spec
-    variants: dict[Variant, list[Case]] = field(default_factory=dict)
-
-    def add(self, variant: Variant, cases: Iterable[Case] = ()) -> None:
-        self.variants.setdefault(variant, []).extend(cases)
 
 
 def read_settings(texts: Sequence[str], specs: Sequence[Spec]) -> Settings:
@@ -77,40 +65,38 @@ def unknown_sizes(spec: Spec, settings: Settings) -> list[str]:
     return [] if spec.cases else [name for name in spec.dimensions if name not in (*spec.run_time, *given)]
 
 
-def from_cases(wanted: Wanted, settings: Settings, target: Target) -> None:
-    spec = wanted.spec
+def from_cases(spec: Spec, settings: Settings, target: Target) -> Iterator[Variant]:
+    """Each case with all its optional tensors present, and again in place if an output can reuse an input."""
     reusing = frozenset(name for name, parameter in spec.parameters.items() if parameter.reuses)
-    for case, runs in cases_with(spec, settings):
-        variant = variant_of(spec, case)
-        sizes = tensor_bytes(spec, case)
-        wanted.add(for_target(spec, variant, sizes, target), [case] * runs)
-        if reusing:
-            wanted.add(for_target(spec, dataclasses.replace(variant, aliased=reusing), sizes, target))
+    for case, _ in cases_with(spec, settings):
+        for aliased in dict.fromkeys([frozenset(), reusing]):
+            variant = dataclasses.replace(variant_of(spec, case), aliased=aliased)
+            yield for_target(spec, variant, case.sizes | case.scalars, target)
 
 
-def tensor_bytes(spec: Spec, case: Case) -> dict[str, int]:
-    """The size of each tensor whose shape the case fixes."""
-    values, sizes = scalar_values(spec, case.sizes | case.scalars), {}
+def tensor_bytes(spec: Spec, values: host.Values, types: Mapping[str, str]) -> dict[str, int]:
+    """The size of each tensor whose shape these values fix."""
+    values, sizes = scalar_values(spec, values), {}
     for name, parameter in spec.parameters.items():
         if parameter.is_tensor and all(host.name_of(leaf) in values for leaf in host.inputs(parameter.shape)):
-            dtype = case.types.get(parameter.type, parameter.type)
-            shape = [host.evaluate(extent, values) for extent in parameter.shape]
-            shape[-1] = (shape[-1] + 1) // 2 if dtype == "u4" else shape[-1]
-            sizes[name] = math.prod(shape) * DTYPES[dtype].size
+            dtype = types.get(parameter.type, parameter.type)
+            *outer, last = (host.evaluate(extent, values) for extent in parameter.shape)
+            sizes[name] = math.prod(outer) * ((last + 1) // 2 if dtype == "u4" else last * DTYPES[dtype].size)
     return sizes
 
 
-def for_target(spec: Spec, variant: Variant, sizes: dict[str, int], target: Target) -> Variant:
-    """The variant as it is built ahead of time: for dense tensors, which are `sizes` bytes long where that is known."""
+def for_target(spec: Spec, variant: Variant, values: host.Values, target: Target) -> Variant:
+    """The variant as it is built ahead of time: for dense tensors, as large as these values make them."""
+    sizes = tensor_bytes(spec, values, dict(variant.types))
     dense = dataclasses.replace(variant, types=tuple(sorted(variant.types)), strided=frozenset())
     if not target.is_shader:
-        return dataclasses.replace(dense, pieces=())
+        return dataclasses.replace(dense, wide=max(sizes.values(), default=0) > LARGEST_SIZE)
     pieces = {
         name: -(-(size + BINDING_ALIGNMENT) // target.binding_bytes)
         for name, size in sizes.items()
         if size > target.binding_bytes and name not in variant.absent | variant.aliased
     }
-    return dataclasses.replace(dense, pieces=tuple(sorted(pieces.items())), int64=frozenset(), wide=False)
+    return dataclasses.replace(dense, pieces=tuple(sorted(pieces.items())))
 
 
 def fits(spec: Spec, variant: Variant) -> bool:
@@ -119,14 +105,17 @@ def fits(spec: Spec, variant: Variant) -> bool:
     optional = {name for name, one in spec.parameters.items() if one.is_tensor and one.optional}
     reusing = {name for name, one in spec.parameters.items() if one.reuses}
     names = dict(variant.sizes).keys() == sizes and dict(variant.types).keys() == set(_type_names(spec))
-    return names and variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
+    known = all(dtype in (NAMED_TYPES if name in spec.parameters else OPEN_TYPES) for name, dtype in variant.types)
+    return (
+        names and known and variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
+    )
 
 
 def label(variant: Variant) -> str:
     """A variant on one line."""
     words = [f"{name}={value}" for name, value in (*variant.sizes, *variant.types)]
     groups = {"without": variant.absent, "in place": variant.aliased, "multiple of 8": variant.even}
-    groups |= {"int64": variant.int64, "in pieces": frozenset(dict(variant.pieces))}
+    groups["in pieces"] = frozenset(dict(variant.pieces))
     words += [f"({what}: {', '.join(sorted(names))})" for what, names in groups.items() if names]
     return " ".join(words + ["(64-bit offsets)"] * variant.wide)
 

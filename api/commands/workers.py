@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from deg.commands.common import leave_interrupts_to_parent
+
 Task = tuple[Any, ...]
 
 
@@ -93,7 +95,7 @@ class _Worker:
 
 
 def _serve(function: Callable[..., Any], pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    leave_interrupts_to_parent()
     while True:
         try:
             task = pipe.recv()

@@ -1,0 +1,120 @@
+"""Compiles variants, in worker processes, into manifest entries that still hold their code."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from deg.backends import code, glslang, manifest
+from deg.backends.manifest import Json
+from deg.commands import common, page
+from deg.commands.explain import explanation
+from deg.commands.variants import label
+from deg.compiler import host
+from deg.compiler.elaborate import elaborate
+from deg.compiler.errors import ArgumentError, Error, UnsupportedError
+from deg.compiler.expr import deep_recursion, static
+from deg.compiler.ir import Program, Variant
+from deg.compiler.plan import Plan
+from deg.compiler.target import Target
+from deg.compiler.tile import Kernel
+
+TARGETS = {
+    "wgsl": Target("wgsl", browser=True),
+    "glsl": Target("glsl", f64=True),
+    "spirv": Target("glsl", f64=True),
+    "triton": Target("triton", f64=True),
+}
+"""Ahead of time the device is not known, so these are limits that all meet."""
+
+SUBGROUPS = (0, 4, 32)
+"""A shader is written for devices with no subgroups, and with at least these sizes."""
+
+
+@dataclass(frozen=True)
+class Task:
+    paths: tuple[Path, ...]
+    kernel: str
+    variant: Variant
+    backend: str
+    explain: bool
+
+
+@dataclass(frozen=True)
+class Built:
+    entry: Json
+    explanation: str = ""
+    page_cases: Sequence[Json] = ()
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A variant that cannot exist, or that the backend cannot run."""
+
+    reason: str
+
+
+def build_all(tasks: Sequence[Task], jobs: int) -> Iterator[Built | Refused]:
+    """The results, in order."""
+    yield from map(build, tasks[:1])  # workers that are forked then start with its imports and templates
+    if jobs == 1 or len(tasks) < 6:
+        yield from map(build, tasks[1:])
+        return
+    pool = ProcessPoolExecutor(min(jobs, len(tasks)), initializer=common.leave_interrupts_to_parent)
+    try:
+        yield from pool.map(build, tasks[1:])
+    except BrokenExecutor:
+        raise Error("a worker process died, perhaps for want of memory; try `--jobs 1`") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def build(task: Task) -> Built | Refused:
+    spec = common.specs_in(task.paths)[task.kernel]
+    try:
+        program = elaborate(spec, task.variant)
+        _ensure_possible(program)
+        plan = code.plan_for(program, TARGETS[task.backend])
+        entry = entry_for(plan, task.backend)
+    except (ArgumentError, UnsupportedError) as refusal:
+        return Refused(str(refusal))
+    text = explanation(plan, task.backend) if task.explain else ""
+    return Built(entry, text, page.cases_for(spec, program) if task.backend == "wgsl" else ())
+
+
+def entry_for(plan: Plan, backend: str) -> Json:
+    def triton(kernel: Kernel) -> Json:
+        function = code.triton_for(kernel, plan)
+        buffers = [name for name, _ in function.buffers]
+        launch = {"buffers": buffers, "parameters": function.parameters, "options": function.options}
+        return {"function": function.name, "source": function.source, **launch}
+
+    def shader(kernel: Kernel) -> Json:
+        forms: dict[str, int] = {}
+        for subgroup in SUBGROUPS:
+            made = code.shader_for(kernel, plan, dataclasses.replace(plan.target, subgroup=subgroup))
+            if made.source in forms:  # it gains nothing from subgroups, or from larger ones
+                break
+            forms[made.source] = subgroup
+        encode = (lambda text: glslang.compile_glsl(text, kernel.name)) if backend == "spirv" else str.encode
+        return {
+            "parameters": made.parameters,
+            "bindings": [dataclasses.asdict(binding) for binding in made.bindings],
+            "forms": [{"subgroup": subgroup, "source": encode(source)} for source, subgroup in forms.items()],
+        }
+
+    variant = plan.program.variant
+    tag = "_".join([*(f"{name}{size}" for name, size in variant.sizes), *(dtype for _, dtype in variant.types)])
+    with deep_recursion():
+        entry = manifest.variant_entry(plan, triton if backend == "triton" else shader)
+    return {"label": label(variant), "tag": tag, **entry}
+
+
+def _ensure_possible(program: Program) -> None:
+    for condition, text in program.asserts:
+        if not host.inputs([condition]) and not host.evaluate(condition, {}):
+            raise ArgumentError(f"it breaks `assert {text}`")
+    for name, tensor in program.tensors.items():
+        if any((static(extent) or 0) < 0 for extent in tensor.shape):
+            raise ArgumentError(f"`{name}` would have a negative dimension")

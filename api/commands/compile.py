@@ -1,0 +1,167 @@
+"""`deg-compile`: writes kernels out as code. It needs no GPU."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from deg.backends import glslang, manifest
+from deg.commands import common, variants
+from deg.commands.build import TARGETS, Built, Refused, Task, build_all
+from deg.commands.folders import MANIFEST, files_for
+from deg.commands.output import publish
+from deg.compiler.errors import Error
+from deg.compiler.ir import Variant
+from deg.compiler.spec import Spec
+from deg.runtime import trace
+
+_DEFAULT_OUTPUT = Path("generated")
+
+Wanted = Iterator[tuple[Spec, Variant]]
+
+
+@click.command("deg-compile", context_settings=common.HELP)
+@common.paths_argument
+@click.option(
+    "-b",
+    "--backend",
+    "backends",
+    type=click.Choice([*TARGETS, "all"]),
+    multiple=True,
+    required=True,
+    help="Repeatable.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=_DEFAULT_OUTPUT,
+    metavar="DIR",
+    help="Each backend gets a folder in this one. Default: generated.",
+)
+@common.kernel_option
+@variants.set_option
+@click.option(
+    "--from",
+    "traces",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    metavar="FILE",
+    help="Builds the variants that deg.trace noted, in place of the cases. Repeatable.",
+)
+@click.option("--add", is_flag=True, help="Keeps the variants of the last build too.")
+@click.option("--explain", is_flag=True, help="Prints each variant's schedules, passes and tiles.")
+@common.jobs_option
+@click.version_option(package_name="deg-compile")
+def compile_specs(
+    paths: tuple[Path, ...],
+    backends: tuple[str, ...],
+    output: Path,
+    patterns: tuple[str, ...],
+    sets: tuple[str, ...],
+    traces: tuple[Path, ...],
+    add: bool,
+    explain: bool,
+    jobs: int | None,
+) -> None:
+    """Compiles specs ahead of time, one variant for each of their cases.
+
+    PATH is a .deg file or a folder of them. Without one, the kernel library is compiled.
+    """
+    if sets and traces:
+        raise click.UsageError("--from builds exactly what was traced; for more, run again with --add and --set")
+    backends = tuple(TARGETS if "all" in backends else dict.fromkeys(backends))
+    if "spirv" in backends:
+        glslang.executable()
+    specs = common.specs_in(paths)
+    chosen = common.choose(specs, patterns)
+    settings = variants.read_settings(sets, chosen)
+    if not traces:
+        chosen = _with_sizes(chosen, settings)
+
+    tasks, asked = [], set()
+    for backend in backends:
+        cases = ((spec, one) for spec in chosen for one in variants.from_cases(spec, settings, TARGETS[backend]))
+        new = list(_traced(traces, specs, chosen, backend) if traces else cases)
+        kept = list(_earlier(output / backend, specs)) if add else []
+        tasks += [Task(paths, spec.name, variant, backend, explain) for spec, variant in dict.fromkeys(kept + new)]
+        asked |= {(backend, spec.name, variant) for spec, variant in new}
+
+    built: dict[str, dict[Spec, list[Built]]] = {backend: {} for backend in backends}
+    results = common.with_progress(build_all(tasks, jobs or common.default_jobs()), len(tasks), "Compiling")
+    for result, task in zip(results, tasks, strict=True):
+        if isinstance(result, Refused):
+            asked.discard((task.backend, task.kernel, task.variant))
+            _warn(f"{task.kernel} {variants.label(task.variant)} is not built for {task.backend}: {result.reason}")
+            continue
+        built[task.backend].setdefault(specs[task.kernel], []).append(result)
+        if explain:
+            print(result.explanation, end="\n\n")
+    if empty := [backend for backend in backends if not any(one[0] == backend for one in asked)]:
+        raise Error(f"nothing was built for {', '.join(empty)}, so no file has changed")
+
+    place = [] if output == _DEFAULT_OUTPUT else ["-o", str(output)]
+    commands = {one: shlex.join(["deg-compile", *map(str, paths), "--backend", one, *place]) for one in backends}
+    publish({output / backend: files_for(backend, kernels, commands[backend]) for backend, kernels in built.items()})
+    for backend, kernels in built.items():
+        count = sum(map(len, kernels.values()))
+        print(f"{output / backend}: {_counted(len(kernels), 'kernel')} in {_counted(count, 'variant')}")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _warn(message: str) -> None:
+    click.echo(f"warning: {message}", err=True)
+
+
+def _with_sizes(specs: Sequence[Spec], settings: variants.Settings) -> list[Spec]:
+    """Leaves out the kernels whose sizes are not known, and says so. It is an error if none is left."""
+    problems = {}
+    for spec in specs:
+        if unknown := variants.unknown_sizes(spec, settings):
+            case = ", ".join(f"{name}=64" for name in spec.dimensions)
+            flags = " ".join(f"--set {name}=64" for name in unknown)
+            problems[spec] = (
+                f"{spec.source.path}:{spec.syntax.lineno}: `{spec.name}` has no case, so nothing gives the size of "
+                f"{', '.join(unknown)}. Add `@case({case})` above it, or pass `{flags}`."
+            )
+    if len(problems) == len(specs):
+        raise Error("\n".join(problems.values()))
+    for problem in problems.values():
+        _warn(problem)
+    return [spec for spec in specs if spec not in problems]
+
+
+def _traced(traces: Sequence[Path], specs: dict[str, Spec], chosen: Sequence[Spec], backend: str) -> Wanted:
+    for path in traces:
+        for note in trace.read(path):
+            if (spec := specs.get(note.kernel)) is None:
+                if len(chosen) < len(specs):  # -k has left it out
+                    continue
+                library = f"; the library's are in {common.LIBRARY}"
+                raise Error(f"{path} has a call of `{note.kernel}`, which is in none of the specs given{library}")
+            if not variants.fits(spec, note.variant):
+                raise Error(f"{path}: its call of `{note.kernel}` does not fit {spec.source.path}; trace the run again")
+            if spec in chosen:
+                yield spec, variants.for_target(spec, note.variant, note.values, TARGETS[backend])
+
+
+def _earlier(folder: Path, specs: dict[str, Spec]) -> Wanted:
+    if not (folder / MANIFEST).exists():
+        return
+    try:
+        kernels = json.loads((folder / MANIFEST).read_bytes())["kernels"]
+        found = [(name, manifest.variant_in(one)) for name, entry in kernels.items() for one in entry["variants"]]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Error(f"{folder / MANIFEST} cannot be read as a manifest; build without --add") from None
+    for name, variant in found:
+        if name not in specs:
+            raise Error(f"the last build holds `{name}`, which is in none of the specs given; name its file too")
+        if variants.fits(specs[name], variant):
+            yield specs[name], variant
+        else:
+            _warn(f"{name} {variants.label(variant)} is dropped, since the kernel's signature has changed")

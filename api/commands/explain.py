@@ -1,0 +1,41 @@
+"""`deg-compile --explain`: a launch plan in words."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from deg.backends import launcher, manifest
+from deg.commands.variants import label
+from deg.compiler.expr import Expr
+from deg.compiler.plan import Branch, Plan, Repeat, Step
+
+
+def explanation(plan: Plan, backend: str) -> str:
+    lines = [f"note: {note}" for note in plan.notes]
+    for name, tensor in plan.scratch.items():
+        lines.append(f"scratch {name}: {tensor.dtype}[{', '.join(map(_formula, tensor.shape))}]")
+    lines += _steps(plan.steps) if plan.steps else ["nothing to run"]
+    title = " ".join(filter(None, [plan.program.name, label(plan.program.variant), f"for {backend}"]))
+    return "\n".join([title, *_indented(lines)])
+
+
+def _steps(steps: Iterable[Step]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Branch):
+            for place, (guard, chosen) in enumerate(step.choices, 1):
+                yield "else:" if place == len(step.choices) else f"{'if' if place == 1 else 'elif'} {_formula(guard)}:"
+                yield from _indented(_steps(chosen))
+        elif isinstance(step, Repeat):
+            yield f"repeat {_formula(step.count)} times:"
+            yield from _indented(_steps(step.steps))
+        else:
+            written = ", ".join(buffer.name for buffer in step.buffers if buffer.writable)
+            yield f"pass {step.name}: the {step.schedule} schedule, writing {written}"
+            yield from _indented([f"workgroups: {_formula(step.groups)}", *step.notes])
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _formula(value: Expr) -> str:
+    return re.sub(r'v\["(.*?)"\]', r"\1", launcher.python(manifest.tree(value)))

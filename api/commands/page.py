@@ -1,0 +1,83 @@
+"""The data behind `index.html`: each case's inputs, and what the reference makes of them.
+
+Both stay small whatever the case's size: a long input repeats itself, and a long output is sampled.
+"""
+
+import base64
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from deg.backends import manifest
+from deg.backends.manifest import Json
+from deg.checking import tolerances_for
+from deg.commands.cost import cost_of
+from deg.commands.variants import Settings, cases_with, tensor_bytes
+from deg.compiler import evaluate, host
+from deg.compiler.cases import scalar_values, variant_of
+from deg.compiler.dtypes import FLOATS
+from deg.compiler.ir import Program
+from deg.compiler.spec import Case, Spec
+from deg.samples import arguments_for, describe
+
+_PERIOD = 1021  # a prime, so that no two rows of a tile are alike
+_MOST_SAMPLES = 2**14
+_MOST_BYTES = 2**26
+_MOST_FLOPS = 2e8  # about a second of the reference's time
+
+
+def cases_for(spec: Spec, program: Program) -> list[Json]:
+    variant = program.variant
+    return [] if variant.aliased else [_entry(spec, case, program) for case in _cases(spec, program)]
+
+
+def _cases(spec: Spec, program: Program) -> Iterator[Case]:
+    """The cases that this variant runs, or else one that can be given its sizes and types."""
+    variant = program.variant
+    own = [
+        case
+        for case in spec.cases
+        if (other := variant_of(spec, case)).sizes == variant.sizes and other.types == variant.types
+    ]
+    settings: Settings = {name: [value] for name, value in (*variant.sizes, *variant.types)}
+    for case in own or [case for case, runs in cases_with(spec, settings) if runs][:1]:
+        values = scalar_values(spec, case.sizes | case.scalars)
+        if all(values[name] % 8 == 0 for name in variant.even) and all(
+            host.evaluate(one, values) for one, _ in program.asserts
+        ):
+            yield case
+
+
+def _entry(spec: Spec, case: Case, program: Program) -> Json:
+    values = scalar_values(spec, case.sizes | case.scalars)
+    too_large = {"label": describe(case), "skipped": "too large for the reference to run during a build"}
+    if sum(tensor_bytes(spec, values, case.types).values()) > _MOST_BYTES:
+        return too_large
+    arguments = arguments_for(spec, case, program=program)
+    tensors: Json = {}
+    for name, tensor in program.tensors.items():
+        array = arguments[name]
+        repeats = tensor.role == "out" or (name not in case.tensors and (tensor.dtype in FLOATS or array.itemsize == 1))
+        period = array.ravel()[: 1 if tensor.role == "out" else _PERIOD if repeats else None]
+        tensors[name] = {"dtype": tensor.dtype, "shape": array.shape, "data": _encoded(period)}
+        arguments[name] = np.resize(period, array.shape)
+    if cost_of(program, arguments, values).flops > _MOST_FLOPS:
+        return too_large
+    evaluate.run(program, {name: arguments[name] for name in program.tensors}, values)
+    for name, tolerance in tolerances_for(program, case).items():
+        step = math.ceil(arguments[name].size / _MOST_SAMPLES) | 1
+        expected = _encoded(arguments[name].ravel()[::step])
+        tensors[name] |= {"expected": expected, "step": step, "tolerance": manifest.number(tolerance)}
+    options = {name: value for name, value in arguments.items() if name not in tensors}
+    scalars = {name: manifest.number(value) for name, value in options.items() if name in case.scalars}
+    return {
+        "label": describe(case),
+        "tensors": tensors,
+        "scalars": scalars,
+        "types": dict(options.items() - case.scalars.items()),
+    }
+
+
+def _encoded(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()

@@ -1,0 +1,85 @@
+// The public types that every build shares.
+
+/** What `read` gives for each type. f16 and bf16 are widened, which is exact. */
+export interface Values {
+  f32: Float32Array;
+  f16: Float32Array;
+  bf16: Float32Array;
+  i32: Int32Array;
+  i8: Int8Array;
+  u8: Uint8Array;
+  bool: Uint8Array;
+}
+
+export type DType = keyof Values;
+
+/** Numbers are converted. An ArrayBuffer, a DataView, or a Uint16Array for a 16-bit type, is taken as bits. */
+export type Data = ArrayLike<number> | readonly boolean[] | ArrayBuffer | DataView;
+
+/** For one axis: an index, which drops it; `[start, stop, step]` as in Python; or null for all of it. */
+export type Range = number | null | readonly [start?: number | null, stop?: number | null, step?: number];
+
+/** A view of device memory. */
+export interface Tensor<T extends string = DType> {
+  readonly shape: readonly number[];
+  readonly dtype: T;
+  /** In elements. */
+  readonly strides: readonly number[];
+  /** The buffer that holds it. After `free`, deg may put something else there. */
+  readonly buffer: GPUBuffer;
+  /** Of its first element in `buffer`. */
+  readonly byteOffset: number;
+  /** Its elements in order, after the work queued so far. Rejects if any work that made them failed. */
+  read(): Promise<Values[T & DType]>;
+  /** The same as they are stored. */
+  readBytes(): Promise<ArrayBuffer>;
+  /** Replaces every element. */
+  write(data: Data): void;
+  /** A view in another shape, one extent of which may be -1. */
+  reshape(shape: readonly number[]): Tensor<T>;
+  /** A view. Python's `x[0, :, 2:6]` is `x.slice(0, null, [2, 6])`. */
+  slice(...ranges: Range[]): Tensor<T>;
+  /** A view with the axes in this order, or else reversed. */
+  transpose(axes?: readonly number[]): Tensor<T>;
+  /** A dense copy, made on the device. It can be recorded. */
+  copy(): Tensor<T>;
+  /** Returns its memory, and so that of every view of it, to the pool. A wrapped GPUBuffer is left alone. */
+  free(): void;
+}
+
+/** The calls that `record` captured. */
+export interface Graph<Result = unknown> {
+  /** What the recorded function returned. */
+  readonly result: Result;
+  /** Runs the calls again, on what their tensors hold now. It does not wait. */
+  replay(): void;
+  /** Resolves once its shaders have compiled. */
+  ready(): Promise<void>;
+  /** Adds the calls to your encoder as one compute pass. Await `ready` first. */
+  encode(encoder: GPUCommandEncoder): void;
+  /** Lets go of its scratch and its tensors. Submit any encoder that holds it first. */
+  free(): void;
+}
+
+export interface LoadOptions {
+  /** Without one, deg requests a device with subgroups and the largest buffers that the adapter has. */
+  device?: GPUDevice;
+}
+
+export interface Library<Ops> {
+  readonly device: GPUDevice;
+  readonly ops: Ops;
+  /** Copies data to the device. The type defaults to that of a typed array, and else to f32. */
+  tensor<T extends DType = "f32">(data: Data, shape: readonly number[], dtype?: T): Tensor<T>;
+  /** Wraps your buffer without a copy. It needs STORAGE usage, and COPY_SRC or COPY_DST to be read or written. */
+  tensor<T extends DType = "f32">(buffer: GPUBuffer, shape: readonly number[], dtype?: T, byteOffset?: number): Tensor<T>;
+  zeros<T extends DType = "f32">(shape: readonly number[], dtype?: T): Tensor<T>;
+  /** Captures the calls that `calls` makes, and runs none of them. It must not be async. */
+  record<Result>(calls: () => Result): Graph<Result>;
+  /** Resolves once every earlier call has been submitted to `device.queue`. */
+  flush(): Promise<void>;
+  /** Waits for all the work so far. Rejects if any since the last `synchronize` failed. */
+  synchronize(): Promise<void>;
+  /** Destroys the pooled buffers that are not in use. */
+  trim(): void;
+}

@@ -1,0 +1,93 @@
+// The types of tensors: how each is stored, and how JavaScript's numbers become it and come back.
+
+import { ArgumentError, shown } from "./errors.js";
+
+/** @import { DType, Values } from "./api.js" */
+
+/**
+ * @typedef {object} Format
+ * @property {number} size The bytes of one element.
+ * @property {[number, number]} [range] Of an integer type.
+ * @property {(values: ArrayLike<number>) => ArrayBufferView} encode
+ * @property {(bytes: ArrayBuffer) => Values[DType]} decode
+ */
+
+/** @param {ArrayLike<number>} values */
+function toBfloat16(values) {
+  const words = new Uint32Array(new Float32Array(values).buffer);
+  const isNan = (/** @type {number} */ word) => (word & 0x7fffffff) > 0x7f800000;
+  return new Uint16Array(words.map((word) => (isNan(word) ? 0x7fc0 : (word + 0x7fff + ((word >>> 16) & 1)) >>> 16)));
+}
+
+/** @type {Record<DType, Format>} */
+export const FORMATS = {
+  f32: {
+    size: 4,
+    encode: (values) => (values instanceof Float32Array ? values : new Float32Array(values)),
+    decode: (bytes) => new Float32Array(bytes),
+  },
+  f16: {
+    size: 2,
+    encode: (values) => new Float16Array(values),
+    decode: (bytes) => new Float32Array(new Float16Array(bytes)),
+  },
+  bf16: {
+    size: 2,
+    encode: toBfloat16,
+    decode: (bytes) => new Float32Array(new Uint32Array(new Uint16Array(bytes)).map((half) => half << 16).buffer),
+  },
+  i32: {
+    size: 4,
+    range: [-(2 ** 31), 2 ** 31 - 1],
+    encode: (values) => new Int32Array(values),
+    decode: (bytes) => new Int32Array(bytes),
+  },
+  i8: { size: 1, range: [-128, 127], encode: (values) => new Int8Array(values), decode: (bytes) => new Int8Array(bytes) },
+  u8: { size: 1, range: [0, 255], encode: (values) => new Uint8Array(values), decode: (bytes) => new Uint8Array(bytes) },
+  bool: { size: 1, range: [0, 1], encode: (values) => new Uint8Array(values), decode: (bytes) => new Uint8Array(bytes) },
+};
+
+/** @param {string} dtype */
+export function formatOf(dtype) {
+  if (Object.hasOwn(FORMATS, dtype)) return FORMATS[/** @type {DType} */ (dtype)];
+  const hint = dtype === "u4" ? " (a u4 argument is a u8 tensor with two values a byte)" : "";
+  throw new ArgumentError(`a dtype is one of ${Object.keys(FORMATS).join(", ")}, not ${shown(dtype)}${hint}`);
+}
+
+/** The number that a tensor of this type holds for `value`. @param {number} value @param {string} dtype */
+export function rounded(value, dtype) {
+  const { encode, decode } = formatOf(dtype);
+  return decode(/** @type {ArrayBuffer} */ (encode([value]).buffer))[0];
+}
+
+/**
+ * The bytes of `count` elements. Numbers are converted; a buffer, or a Uint16Array of a 16-bit type, is taken as bits.
+ * @param {unknown} data @param {DType} dtype @param {number} count
+ */
+export function bytesOf(data, dtype, count) {
+  const { size, encode } = formatOf(dtype);
+  const isBits = data instanceof DataView || (data instanceof Uint16Array && size === 2);
+  const view = data instanceof ArrayBuffer ? new Uint8Array(data) : isBits ? data : encode(numbersIn(data, dtype));
+  if (view.byteLength !== count * size) {
+    throw new ArgumentError(`the tensor has ${count} elements of ${dtype}, and the data has ${view.byteLength / size}`);
+  }
+  return new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+}
+
+/** @param {unknown} data @param {DType} dtype @returns {ArrayLike<number>} */
+function numbersIn(data, dtype) {
+  const isWide = data instanceof BigInt64Array || data instanceof BigUint64Array;
+  if (isWide || !(Array.isArray(data) || ArrayBuffer.isView(data))) {
+    throw new ArgumentError(`data is an array of numbers, a typed array of them or an ArrayBuffer, not ${shown(data)}`);
+  }
+  const values = /** @type {number[]} */ (data);
+  const { range } = FORMATS[dtype];
+  if (!range && !Array.isArray(data)) return values;
+  for (const value of values) {
+    const number = typeof value === "boolean" ? +value : value;
+    if (typeof number !== "number" || (range && !(Number.isInteger(number) && number >= range[0] && number <= range[1]))) {
+      throw new ArgumentError(`the data holds ${shown(value)}, which is not a value of ${dtype}`);
+    }
+  }
+  return values;
+}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from deg.compiler.errors import ArgumentError, BackendError, Error, SpecError, UnsupportedError
 
 if TYPE_CHECKING:
+    from deg.integrations.patching import Patch
     from deg.kernels import Kernel, Library, load
     from deg.runtime.array import Array
     from deg.runtime.device import Device, Graph
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError", "Array", "BackendError", "Device", "Error", "Graph", "Kernel", "Library", "SpecError",
-    "UnsupportedError", "device", "devices", "load", "ops", "trace",
+    "UnsupportedError", "device", "devices", "load", "ops", "patch", "trace",
 ]  # fmt: skip
 
 # Every module of deg imports this one first, so the rest is loaded only when it is asked for.
@@ -31,6 +32,19 @@ _HOMES = {
     "deg.runtime.discovery": ("device", "devices"),
     "deg.runtime.trace": ("trace",),
 }
+
+
+def patch(model: Any, backend: str | None = None) -> "Patch":
+    """Runs a transformers model's language layers on deg's kernels, in place, with the weights that it has.
+
+    A sequence's logits then have the same bits alone and in any padded batch. It knows Llama, Qwen3, Qwen3.5, LFM2 and
+    Gemma 4. `backend` is as for a kernel. The result says what was swapped and what was left, and has `undo()`.
+    """
+    try:
+        from deg.integrations.patching import patch_model
+    except ImportError as error:
+        raise BackendError(f"{error}; `deg.patch` needs `pip install 'deg-compile[transformers]'`") from None
+    return patch_model(model, backend)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,9 @@
 """Kernels as Python functions, and the libraries that hold them."""
 
+import hashlib
 import inspect
+import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -10,7 +13,7 @@ from deg.compiler.errors import ArgumentError
 from deg.compiler.parser import load_specs
 from deg.compiler.source import suggest
 from deg.compiler.spec import Parameter, Spec
-from deg.runtime.binding import annotation
+from deg.runtime.binding import annotation, by_name
 from deg.runtime.device import Device
 from deg.runtime.dispatch import Dispatcher
 
@@ -23,13 +26,45 @@ class Kernel:
         self.__name__ = self.__qualname__ = spec.name
         self.__signature__ = _signature(spec)
         self.__doc__ = "\n\n".join(filter(None, [f"{spec.name}{self.__signature__}", spec.doc, _returns(spec)]))
-        self._dispatcher = Dispatcher(spec)
+        self.dispatcher = Dispatcher(spec)
+        self.fingerprint = hashlib.sha256("\n".join([spec.name, *spec.source.lines]).encode()).hexdigest()
+        """The same for two kernels, in any process, only if they compute the same."""
+        _alive.add(self)
 
     def __call__(self, /, *args: Any, backend: str | Device | None = None, **kwargs: Any) -> Any:
-        return self._dispatcher.call(args, kwargs, backend)
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_compiling():
+            from deg.integrations.pytorch import compiled_call
+
+            return compiled_call(
+                self.fingerprint, args, kwargs, backend.name if isinstance(backend, Device) else backend
+            )
+        if torch is not None and torch.is_grad_enabled():
+            for value in (*args, *kwargs.values()):
+                if getattr(value, "requires_grad", False):
+                    return self._call_under_autograd(args, kwargs, backend)
+        return self.dispatcher.call(args, kwargs, backend)
+
+    def _call_under_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | Device | None) -> Any:
+        from deg.integrations.pytorch import without_backward
+
+        arguments = by_name(self.spec, args, kwargs)
+        return without_backward(self.spec, arguments, lambda: self.dispatcher.call(args, kwargs, backend))
+
+    def __deepcopy__(self, _: Any) -> "Kernel":
+        """Like a function, it is its own copy. A model that holds one can then be copied."""
+        return self
 
     def __repr__(self) -> str:
         return f"<deg kernel {self.spec.name}>"
+
+
+_alive: weakref.WeakSet[Kernel] = weakref.WeakSet()
+
+
+def find_kernel(fingerprint: str) -> Kernel:
+    """For a compiled graph, which can hold text but not a kernel."""
+    return next(kernel for kernel in list(_alive) if kernel.fingerprint == fingerprint)
 
 
 class Library:

@@ -14,6 +14,7 @@ from deg.compiler import host
 from deg.compiler.cases import scalar_values
 from deg.compiler.dtypes import I32_MAX, I32_MIN, NAMED_TYPES, OPEN_TYPES
 from deg.compiler.errors import ArgumentError
+from deg.compiler.expr import Expr
 from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Variant
 from deg.compiler.source import suggest
@@ -60,13 +61,13 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Call:
     types = bind_types(spec, given, types)
     shapes = {name: tuple(tensor.shape) for name, tensor in given.items()}
     leading, extents = flatten_leading(spec, shapes)
-    values = _dimensions(spec, extents, scalars, types, wanted)
+    values = find_dimensions(spec, extents, scalars, types, wanted)
     for name in spec.dimensions:
         if values[name] > LARGEST_SIZE:
             raise ArgumentError(f"{name} should be within the limit of {LARGEST_SIZE:,}, but is {values[name]:,}")
     for name in [*given, *wanted]:
         parameter = spec.parameters[name]
-        expected = stored_extents(parameter, values, types)
+        expected = _stored_extents(parameter, values, types)
         if name in given and extents[name] != expected:
             form = _shape_form(spec, parameter, values, extents)
             raise ArgumentError(f"`{name}` should have the shape {form}, but has {list(shapes[name])}")
@@ -166,7 +167,8 @@ def bind_types(spec: Spec, given: Mapping[str, Any], named: Mapping[str, str]) -
 def flatten_leading(spec: Spec, shapes: Mapping[str, Shape]) -> tuple[dict[str, Shape], dict[str, Shape]]:
     """The axes that each `*R` stands for, and each tensor's extents with those axes as one."""
     leading: dict[str, Shape] = {}
-    sources, extents = {}, dict(shapes)
+    sources: dict[str, str] = {}
+    extents = dict(shapes)
     for name, shape in shapes.items():
         parameter = spec.parameters[name]
         count = len(shape) - len(parameter.shape) + 1
@@ -188,7 +190,7 @@ def _is_packed(parameter: Parameter, types: Mapping[str, str]) -> bool:
     return types.get(parameter.type, parameter.type) == "u4"
 
 
-def stored_extents(parameter: Parameter, values: host.Values, types: Mapping[str, str]) -> Shape:
+def _stored_extents(parameter: Parameter, values: host.Values, types: Mapping[str, str]) -> Shape:
     *outer, last = (host.evaluate(extent, values) for extent in parameter.shape)
     return (*outer, (last + 1) // 2 if _is_packed(parameter, types) else last)
 
@@ -196,29 +198,28 @@ def stored_extents(parameter: Parameter, values: host.Values, types: Mapping[str
 def output_form(
     parameter: Parameter, values: host.Values, types: Mapping[str, str], leading: Mapping[str, Shape]
 ) -> tuple[Shape, str]:
-    first, *rest = stored_extents(parameter, values, types)
+    first, *rest = _stored_extents(parameter, values, types)
     shape = (*leading.get(parameter.shape_text[0], (first,)), *rest)
     return shape, tensors.stored_type(types.get(parameter.type, parameter.type))
 
 
-def solve_dimensions(
-    spec: Spec, extents: Mapping[str, Shape], scalars: host.Values, types: Mapping[str, str]
-) -> dict[str, Any]:
+def _solve(spec: Spec, extents: Mapping[str, Shape], scalars: host.Values, types: Mapping[str, str]) -> dict[str, Any]:
     """The dimensions and scalars that these extents settle."""
-    exact, doubled = [], []
+    exact: list[tuple[Expr, int]] = []
+    doubled = []
     for name, actual in extents.items():
         parameter = spec.parameters[name]
         exact += zip(parameter.shape, actual, strict=True)
         if _is_packed(parameter, types):  # its last byte may be half empty, so any other tensor knows better
             doubled.append((exact.pop()[0], 2 * actual[-1]))
     values = scalar_values(spec, host.solve(exact, scalar_values(spec, scalars)))
-    return scalar_values(spec, host.solve(exact + doubled, values))
+    return scalar_values(spec, host.solve(exact + doubled, values)) if doubled else values
 
 
-def _dimensions(
+def find_dimensions(
     spec: Spec, extents: Mapping[str, Shape], scalars: host.Values, types: Mapping[str, str], wanted: Sequence[str]
 ) -> dict[str, Any]:
-    values = solve_dimensions(spec, extents, scalars, types)
+    values = _solve(spec, extents, scalars, types)
     for name in [*extents, *wanted]:
         for unknown in map(host.name_of, host.inputs(spec.parameters[name].shape)):
             if unknown not in values:

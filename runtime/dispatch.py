@@ -115,7 +115,8 @@ def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple
     if not (backend is None or isinstance(backend, str | Device)):
         return (), []
     torch = sys.modules.get("torch")
-    key, addresses = [backend or os.environ.get(discovery.VARIABLE), tuple(names)], []
+    key: list[Any] = [os.environ.get(discovery.VARIABLE) if backend is None else backend, tuple(names)]
+    addresses = []
     for value in slots:
         kind, address = type(value), 0
         if kind in _PLAIN:

@@ -46,11 +46,15 @@ class Layout(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The address of its lowest byte, and the one after its highest."""
-        if not self.count:
+        if 0 in self.shape:
             return self.address, self.address
-        reaches = [(extent - 1) * stride * self.itemsize for extent, stride in self.steps]
-        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.address + low, self.address + high + self.itemsize
+        low, high = 0, 1
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return self.address + low * self.itemsize, self.address + high * self.itemsize
 
     @property
     def span(self) -> int:
@@ -96,6 +100,8 @@ class Layout(NamedTuple):
 
     def reshaped(self, shape: Shape) -> Layout | None:
         """The same elements in a shape of the same count, or None if no strides describe that."""
+        if shape == self.shape:
+            return self
         if self.is_dense:
             return dense(self.dtype, shape, self.address)
         runs = merged([(extent, (stride,)) for extent, stride in self.steps])

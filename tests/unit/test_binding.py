@@ -101,7 +101,10 @@ REFUSALS = [
         "causal_conv_silu", [X, ones(8, 2)], {"ACC": "double"},
         "`ACC` should be one of f32, f16, bf16, i32, i8, u8, u4, bool, f64, but is 'double'",
     ),
-    ("pad", [W, -9], {}, "`y` would have the shape [N + extra] = [-1] (N from `x`), outside the limits of 0 and 2,146,435,072"),
+    (
+        "pad", [W, -9], {},
+        "`y` would have the shape [N + extra] = [-1] (N from `x`), outside the limits of 0 and 2,146,435,072",
+    ),
     ("fill", [1.0], {}, "no argument settles N, on which the shape of `y` depends; pass `y` as a tensor"),
     ("unpack", [W], {}, "`q` should be u4, packed in u8, but is f32"),
     ("unpack", [[300]], {}, "`q` should hold values from 0 to 255, but has others"),
@@ -169,9 +172,9 @@ def test_kernels_have_signatures_and_help():
 
 
 def test_a_misspelt_kernel_or_backend_gets_the_nearest_name(monkeypatch):
-    with pytest.raises(AttributeError, match="no kernel `rmsnorm`. Did you mean `rms_norm`"):
+    with pytest.raises(AttributeError, match=r"no kernel `rmsnorm`\. Did you mean `rms_norm`"):
         _ = deg.ops.rmsnorm
-    with pytest.raises(deg.BackendError, match="but is 'vulcan'. Did you mean `vulkan`"):
+    with pytest.raises(deg.BackendError, match=r"but is 'vulcan'\. Did you mean `vulkan`"):
         deg.ops.rms_norm(X, backend="vulcan")
     monkeypatch.setenv("DEG_BACKEND", "cuda")
     with pytest.raises(deg.BackendError, match="DEG_BACKEND should be one of triton, vulkan, webgpu, reference"):

@@ -1,0 +1,207 @@
+"""Kernels as PyTorch sees them: custom operators for `torch.compile`, and a backward pass that says there is none.
+
+An operator's schema must say which arguments it mutates and how many tensors it returns. For a kernel both depend on
+the call, so there is one operator for each form of call, registered when it is first met.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from deg.compiler import host
+from deg.compiler.errors import BackendError
+from deg.compiler.spec import Spec
+from deg.kernels import Kernel, find_kernel
+from deg.runtime import binding, tensors
+from deg.runtime.array import Array
+from deg.runtime.layout import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    fingerprint: str
+    backend: str | None
+    operands: tuple[str, ...]
+    """The tensors and scalars that the operator takes."""
+    aliased: tuple[str, ...]
+    """Outputs that are the input they reuse. The operator takes that once, so that torch never copies it."""
+    wanted: tuple[str, ...]
+    """The outputs that the operator returns."""
+    types: tuple[tuple[str, str], ...]
+
+
+_operators: dict[_Form, torch.library.CustomOpDef] = {}
+
+
+def operator_for(
+    kernel: Kernel, /, *args: Any, backend: str | None = None, **kwargs: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    """The custom operator that carries out this call, and its arguments, as `torch.library.opcheck` takes them."""
+    arguments = binding.by_name(kernel.spec, args, kwargs)
+    form, operands = _form_of(kernel, arguments, backend)
+    return _operator(kernel, form), operands
+
+
+@torch.compiler.allow_in_graph
+def compiled_call(fingerprint: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | None) -> Any:
+    """Dynamo records a call of this and does not look inside. The later stages see the operator that it calls."""
+    kernel = find_kernel(fingerprint)
+    arguments = binding.by_name(kernel.spec, args, kwargs)
+    if any(isinstance(value, np.ndarray | Array) for value in arguments.values()):
+        return kernel.dispatcher.call(args, kwargs, backend)  # after a graph break, or while another thread compiles
+
+    def run() -> Any:
+        form, operands = _form_of(kernel, arguments, backend)
+        made = _operator(kernel, form)(*(one.detach() if _needs_grad(one) else one for one in operands))
+        named = arguments | dict(zip(form.wanted, _as_tuple(made), strict=True))
+        return _as_returned([named[name] for name in binding.result_names(kernel.spec, form.wanted)])
+
+    return without_backward(kernel.spec, arguments, run)
+
+
+def without_backward(spec: Spec, arguments: Mapping[str, Any], run: Callable[[], Any]) -> Any:
+    """Runs a call, and makes a backward pass through its results raise. Else the gradient would silently stop."""
+    sources = [value for value in arguments.values() if _needs_grad(value)]
+    if not (sources and torch.is_grad_enabled()):
+        return run()
+    written = [value for name, value in arguments.items() if spec.parameters[name].is_written]
+    _tie(spec.name, written, sources)  # first, since torch refuses to have a leaf that needs a gradient written
+    results = run()
+    _tie(spec.name, [one for one in _as_tuple(results) if all(one is not other for other in written)], sources)
+    return results
+
+
+def _needs_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _tie(name: str, outputs: Sequence[Any], sources: Sequence[torch.Tensor]) -> None:
+    for output in outputs:
+        if isinstance(output, torch.Tensor) and output.is_floating_point():
+            _NoBackward.apply(output, name, *(source for source in sources if source is not output))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, name: str, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(output)
+        ctx.kernel, ctx.forms = name, [(one.shape, one.dtype, one.device) for one in (output, *sources)]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refusal = _refuse_backward(gradient, ctx.kernel)
+        first, *rest = (refusal.to(device, dtype).expand(shape) for shape, dtype, device in ctx.forms)
+        return first, None, *rest
+
+
+# An operator, because `torch.compile` traces the backward pass beforehand, and the forward one must still compile.
+@torch.library.custom_op("deg::refuse_backward", mutates_args=())
+def _refuse_backward(gradient: torch.Tensor, kernel: str) -> torch.Tensor:
+    raise BackendError(
+        f"{kernel}: deg is for inference and has no backward pass; detach its results, or train without it"
+    )
+
+
+_refuse_backward.register_fake(lambda gradient, kernel: gradient.new_empty(()))
+
+
+def _as_tuple(returned: Any) -> tuple[Any, ...]:
+    return () if returned is None else tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+
+
+def _as_returned(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _form_of(kernel: Kernel, arguments: Mapping[str, Any], backend: str | None) -> tuple[_Form, tuple[Any, ...]]:
+    parameters = kernel.spec.parameters
+    scalars = {
+        name: value for name, value in arguments.items() if parameters[name].kind == "scalar" and value is not None
+    }
+    # A scalar may be symbolic here. It is checked when the operator runs.
+    given, _, types, wanted = binding.sort_arguments(kernel.spec, {**arguments, **dict.fromkeys(scalars, 0)})
+    place = next((one.device for one in given.values() if isinstance(one, torch.Tensor)), None)
+    for name, value in given.items():
+        if not isinstance(value, torch.Tensor):
+            given[name] = torch.tensor(value.tolist(), device=place).to(
+                tensors.torch_dtype(tensors.stored_type(value.dtype))
+            )
+    aliased = tuple(name for name in given if given[name] is given.get(parameters[name].reuses or ""))
+    operands = {name: value for name, value in (given | scalars).items() if name not in aliased}
+    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, tuple(wanted), tuple(types.items()))
+    return form, tuple(operands.values())
+
+
+def _operator(kernel: Kernel, form: _Form) -> torch.library.CustomOpDef:
+    if form not in _operators:
+        _operators[form] = _register(kernel, form)
+    return _operators[form]
+
+
+def _register(kernel: Kernel, form: _Form) -> torch.library.CustomOpDef:
+    spec, parameters = kernel.spec, kernel.spec.parameters
+    reused = {name: parameters[name].reuses or "" for name in form.aliased}
+    fixed = dict(form.types) | {name: True for name in form.wanted if parameters[name].optional}
+    order = binding.result_names(spec, form.wanted)
+
+    def run(*operands: Any) -> Any:
+        arguments = dict(zip(form.operands, operands, strict=True))
+        arguments |= {name: arguments[source] for name, source in reused.items()}
+        results = _as_tuple(kernel.dispatcher.call((), arguments | fixed, form.backend))
+        return _as_returned([results[order.index(name)] for name in form.wanted])
+
+    def fake(*operands: Any) -> Any:
+        arguments = dict(zip(form.operands, operands, strict=True))
+        arguments |= {name: arguments[source] for name, source in reused.items()}
+        return _as_returned(_empty_outputs(spec, arguments, form))
+
+    # The spec's own names need not be ones that a schema allows.
+    declared, mutated = [], []
+    for place, name in enumerate(form.operands):
+        if parameters[name].is_written or name in reused.values():
+            mutated.append(f"arg{place}")
+        kind = (
+            f"Tensor(a{place}!)" if f"arg{place}" in mutated else "Tensor" if parameters[name].is_tensor else "Scalar"
+        )
+        declared.append(f"{kind} arg{place}")
+    returns = "Tensor" if len(form.wanted) == 1 else f"({', '.join(['Tensor'] * len(form.wanted))})"
+    # torch's caches on disk know an operator by its name, so that covers all that its outputs depend on.
+    label = f"{spec.name if spec.name.isascii() else 'kernel'}_{hashlib.sha256(repr(form).encode()).hexdigest()[:12]}"
+    operator = torch.library.custom_op(
+        f"deg::{label}", run, mutates_args=mutated, schema=f"({', '.join(declared)}) -> {returns}"
+    )
+    operator.register_fake(fake)
+    return operator
+
+
+def _empty_outputs(spec: Spec, arguments: Mapping[str, Any], form: _Form) -> list[torch.Tensor]:
+    """Sizes may be symbolic here, and any test of one would tie the compiled graph to its present value."""
+    given = {name: value for name, value in arguments.items() if spec.parameters[name].is_tensor}
+    scalars = {name: value for name, value in arguments.items() if name not in given}
+    tensor_parameters = {name: one for name, one in spec.parameters.items() if one.is_tensor}
+    if all(leaf.op == "size" for one in tensor_parameters.values() for leaf in host.inputs(one.shape)):
+        spec = dataclasses.replace(
+            spec, parameters=tensor_parameters
+        )  # so that no default, such as N**-0.5, is worked out
+    types = binding.bind_types(spec, given, dict(form.types))
+    leading, extents = binding.flatten_leading(spec, {name: tuple(one.shape) for name, one in given.items()})
+    values = binding.find_dimensions(spec, extents, scalars | _offset_dimensions(spec, extents), types, form.wanted)
+    place = next((one.device for one in given.values() if not one.is_cpu), torch.device("cpu"))
+    forms = [binding.output_form(spec.parameters[name], values, types, leading) for name in form.wanted]
+    return [torch.empty(shape, dtype=tensors.torch_dtype(dtype), device=place) for shape, dtype in forms]
+
+
+def _offset_dimensions(spec: Spec, extents: Mapping[str, Shape]) -> dict[str, Any]:
+    """Dimensions that only an extent such as `P + 1` gives. The general search for them would test the size."""
+    pairs = [pair for name, shape in extents.items() for pair in zip(spec.parameters[name].shape, shape, strict=True)]
+    bare, found = {extent for extent, _ in pairs if extent.op == "size"}, {}
+    for extent, actual in pairs:
+        for leaf in host.inputs([extent]):
+            if leaf.op == "size" and leaf not in bare and (offset := extent - leaf).op == "const":
+                found[host.name_of(leaf)] = actual - offset.attr
+    return found

@@ -1,5 +1,7 @@
 """The `deg` and `deg-compile` commands. Each imports only what it needs, since start-up is part of a build's time."""
 
+import gc
+
 
 def main() -> None:
     import click
@@ -15,6 +17,9 @@ def main() -> None:
 
 
 def compile_main() -> None:
+    gc.set_threshold(
+        200_000
+    )  # the compiler makes many small objects and few cycles; collecting took a sixth of a build
     from deg.commands.common import run_command
     from deg.commands.compile import compile_specs
 

@@ -31,7 +31,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Prompt:
-    """All of a prompt but its last token is cached. Each fork starts from that one, and so draws its own first token."""
+    """All of it but the last token is cached. Each fork starts from that one, and so draws its own first token."""
 
     cache: Cache
     cached: int

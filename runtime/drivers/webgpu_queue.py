@@ -57,6 +57,12 @@ class WebGPUDriver:
         self._when_mapped = ffi.new(
             "WGPUBufferMapCallbackInfo *", {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_mapped}
         )
+        self._notices_due = 0
+        self._on_done = ffi.callback("WGPUQueueWorkDoneCallback", self._done)
+        self._when_done = ffi.new(
+            "WGPUQueueWorkDoneCallbackInfo *",
+            {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_done},
+        )
         # Eager work that is not submitted yet.
         self._steps: list[Step] = []
         self._step_uniforms = bytearray()
@@ -169,10 +175,20 @@ class WebGPUDriver:
             lib.wgpuDevicePoll(self.device.handle, True, [self._in_flight.popleft()])
 
     def _wait(self) -> None:
-        handle = self.device.handle
-        if self.software or not spin(lambda: lib.wgpuDevicePoll(handle, False, ffi.NULL)):
-            lib.wgpuDevicePoll(handle, True, ffi.NULL)
+        if not self.software:
+            self._notices_due += 1
+            lib.wgpuQueueOnSubmittedWorkDone(self.device.queue, self._when_done[0])
+            spin(self._is_done)
+        lib.wgpuDevicePoll(self.device.handle, True, ffi.NULL)
         self._in_flight.clear()
+
+    def _is_done(self) -> bool:
+        # A poll that does not wait returns true even while work is running. Only the callbacks that it runs tell.
+        lib.wgpuDevicePoll(self.device.handle, False, ffi.NULL)
+        return not self._notices_due
+
+    def _done(self, *_: Any) -> None:
+        self._notices_due -= 1
 
     def _encoder(self) -> Any:
         return lib.wgpuDeviceCreateCommandEncoder(self.device.handle, ffi.NULL)

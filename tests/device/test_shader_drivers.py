@@ -8,6 +8,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from numpy.testing import assert_array_equal
 from deg.compiler.errors import BackendError
 from deg.compiler.target import Target
 from deg.runtime.driver import Range
+from deg.runtime.drivers import guard
 
 APIS = ["vulkan", "webgpu"]
 
@@ -137,6 +139,25 @@ def test_memory_dropped_under_waiting_work_is_still_read(driver, monkeypatch):
         driver.submit([dispatch(shader(driver, "y[i] += x[i];"), x, y, 4)])
         del x
     assert list(download(driver, y, 4)) == [66] * 4
+
+
+@pytest.mark.parametrize("spin_seconds", [0, 60])
+def test_synchronize_waits_for_the_work_as_it_does_on_a_gpu(driver, monkeypatch, spin_seconds):
+    monkeypatch.setattr(driver, "software", False)
+    monkeypatch.setattr(guard, "SPIN_SECONDS", spin_seconds)
+    start = "var v = 0; for (var n = 0;" if driver.target.language == "wgsl" else "int v = 0; for (int n = 0;"
+    code = shader(driver, start + " n < call.k; n++) { v = v * v + x[n & 3]; } y[i] = v;")
+    groups = 50 if "llvmpipe" in driver.target.name else 50_000
+    x, y = upload(driver, [1] * 4), driver.allocate(4 * groups)
+    recording = driver.record([dispatch(code, x, y, groups, k=50_000)])
+    recording.replay()
+    download(driver, y, 4)
+    # The waiting should all fall in the first of these two.
+    seconds = np.zeros((3, 2))
+    for turn in seconds:
+        recording.replay()
+        turn[:] = timeit(driver.synchronize, number=1), timeit(lambda: download(driver, y, 4), number=1)
+    assert (seconds[:, 0] > seconds[:, 1]).any()
 
 
 def test_shuffles_reach_across_the_stated_subgroup(driver):

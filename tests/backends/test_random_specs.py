@@ -1,0 +1,55 @@
+"""Random valid specs give the same results everywhere. DEG_TEST_SEEDS=100:600 tries other seeds."""
+
+import os
+from functools import cache
+
+import numpy as np
+import plain_python
+import pytest
+from random_specs import SMALL, TILED, random_spec
+from support import parse_text
+
+import deg
+from deg import checking
+from deg.samples import poison
+
+
+def seeds(count):
+    return range(*map(int, os.environ.get("DEG_TEST_SEEDS", f"0:{count}").split(":")))
+
+
+def results(sample, device):
+    kernel = deg.Kernel(parse_text(sample.text)["random"])
+    outputs = {name: poison(*form) for name, form in sample.outputs.items()}
+    return checking.run(kernel, kernel.spec, sample.arguments | outputs, device)
+
+
+def assert_agree(sample, got, want, rounded_weights=False):
+    assert got.keys() == want.keys()
+    for name, values in got.items():
+        expected = want[name].astype(float)
+        tolerance = 0 if values.dtype.kind in "iub" else 1e-4 if values.itemsize == 4 and not rounded_weights else 2e-2
+        defined = np.isfinite(expected) | (expected < 0)  # 0 ** -1 is no promise, nor is arithmetic on it
+        floor = tolerance * np.abs(expected[np.isfinite(expected)]).mean() if np.isfinite(expected).any() else 0
+        message = f"`{name}` of\n{sample.text}\nwith {sample.sizes}"
+        np.testing.assert_allclose(
+            values.astype(float)[defined], expected[defined], tolerance, floor + tolerance / 10, err_msg=message
+        )
+
+
+@cache
+def sample_and_reference(seed):
+    sample = random_spec(seed, TILED)
+    return sample, results(sample, "reference")
+
+
+@pytest.mark.parametrize("seed", seeds(300))
+def test_the_reference_agrees_with_plain_python(seed):
+    sample = random_spec(seed, SMALL)
+    assert_agree(sample, results(sample, "reference"), plain_python.run(sample))
+
+
+@pytest.mark.parametrize("seed", seeds(30))
+def test_generated_code_agrees_with_the_reference(seed, compiled_backend):
+    sample, want = sample_and_reference(seed)
+    assert_agree(sample, results(sample, compiled_backend), want, rounded_weights="attend" in sample.text)

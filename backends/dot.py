@@ -4,18 +4,22 @@ An operand is loaded by whichever threads make the loads wide and adjacent, unle
 stay with the threads that hold them. Each sum runs over its terms in order, so the tile changes no bit.
 
 A kernel's options: `packed` keeps 16-bit operands as they are, which halves the memory and costs an unpacking for
-each use; `prefetch=False` does not load a loop's next operands early.
+each use; `prefetch=False` does not load a loop's next operands early; `double`, for a loop of one `dot`, spends twice
+the memory to save a barrier.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deg.backends import words
 from deg.backends.threads import Layout, Threads
 from deg.compiler.algebra import apply, convert, terms
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.expr import Expr, node, static, walk
+from deg.compiler.expr import Expr, Operand, node, static, walk
 from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.tile import Axis, Instruction, Kernel
 
@@ -26,12 +30,12 @@ _PRODUCTS_A_STEP = 128  # enough that the loop's own instructions do not count
 class Staged:
     """A matrix in workgroup memory. `inner` runs along memory, in runs of 16 bytes."""
 
-    base: int
     dtype: str
     outer: Axis
     inner: Axis
     pad_every: int
     """One spare run follows this many rows, so that neighbouring threads read different banks."""
+    base: Operand = 0
 
     @property
     def per_run(self) -> int:
@@ -42,8 +46,8 @@ class Staged:
         return self.inner.size // self.per_run
 
     @property
-    def end(self) -> int:
-        return self.base + self.outer.size * self.row_runs + self.outer.size // self.pad_every
+    def runs(self) -> int:
+        return self.outer.size * self.row_runs + self.outer.size // self.pad_every
 
     def offset(self, at: dict[Axis, Expr]) -> Expr:
         """Of an element."""
@@ -66,18 +70,19 @@ class Dots(Threads):
 
     def instruction(self, one: Instruction) -> None:
         if one.kind == "stage":
-            self.barrier()
-            self.resident[one.args[0]] = staged = self.stage(one.args[0], *one.attr, self.shared_base)
-            self.shared_base = staged.end
+            (staged,) = self.stage([(one.args[0], one.attr[0])], one.attr[1])
+            self.keep_staged(one.args[0], staged, *one.attr)
         elif one.kind == "dot" and one.target:
-            self.barrier()
-            base, operands = self.shared_base, []
-            for value, axis in zip(one.args, one.target.attr.axes, strict=False):
-                operands.append(self.resident.get(value) or self.stage(value, axis, one.attr, base))
-                base = base if value in self.resident else operands[-1].end
-            self.multiply(one.target, *operands, one.attr, one.args[2])
+            operands = list(zip(one.args, one.target.attr.axes, strict=False))
+            fresh = iter(self.stage([pair for pair in operands if pair[0] not in self.resident], one.attr))
+            left, right = (self.resident.get(value) or next(fresh) for value, _ in operands)
+            self.multiply(one.target, left, right, one.attr, one.args[2])
         else:
             super().instruction(one)
+
+    def keep_staged(self, value: Expr, staged: Staged, free: Axis, summed: Axis) -> None:
+        self.resident[value] = staged
+        self.shared_base += staged.runs
 
     def stored_type(self, value: Expr) -> str:
         return value.dtype if self.kernel.options.get("packed") else "f32"
@@ -85,7 +90,35 @@ class Dots(Threads):
     def padding(self, outer: Axis, summed: Axis) -> int:
         return outer.size * 2 if outer is summed else outer.vector
 
-    def stage(self, value: Expr, free: Axis, summed: Axis, base: int) -> Staged:
+    def claim(self, sizes: Sequence[int]) -> Sequence[Operand]:
+        """Finds room for matrices of so many runs, and sees that no thread is still reading there."""
+        *starts, end = itertools.accumulate(sizes, initial=self.shared_base)
+        if self.kernel.options.get("double") and self.prefetch:
+            # Iterations take two places in turn, so the barrier of the one between is enough.
+            other = self.let("other_half", (self.prefetch.counter // self.prefetch.step & 1) * sum(sizes))
+            self.shared_size = max(self.shared_size, end + sum(sizes))
+            return [other + start for start in starts]
+        self.barrier()
+        self.shared_size = max(self.shared_size, end)
+        return starts
+
+    def stage(self, operands: Sequence[tuple[Expr, Axis]], summed: Axis) -> list[Staged]:
+        """Writes operands, each given with its free axis, to workgroup memory."""
+        arranged = [self.arrange(value, free, summed) for value, free in operands]
+        bases = self.claim([staged.runs for _, staged in arranged])
+        placed = [dataclasses.replace(staged, base=base) for (_, staged), base in zip(arranged, bases, strict=True)]
+        for (value, _), (layout, _), staged in zip(operands, arranged, placed, strict=True):
+            outer, inner = staged.outer, staged.inner
+            value, leads = convert(value, staged.dtype), layout.leads([outer, inner])
+            for row in range(layout.spread(outer).registers):
+                for first in range(0, layout.spread(inner).registers, staged.per_run):
+                    run = [layout.at(value, {outer: row, inner: first + place}) for place in range(staged.per_run)]
+                    offset = staged.offset({outer: layout.position(outer, row), inner: layout.position(inner, first)})
+                    self.add("share", None, [leads, offset // staged.per_run, self.codec.pack(run)])
+        return placed
+
+    def arrange(self, value: Expr, free: Axis, summed: Axis) -> tuple[Layout, Staged]:
+        """Which threads compute an operand, and which way round it lies."""
         dtype = self.stored_type(value)
         per_run = VECTOR_BYTES // DTYPES[dtype].size
         if any(leaf.op == "var" and leaf.attr.axes for leaf in value.free):
@@ -101,15 +134,7 @@ class Dots(Threads):
                 outer: Axis(f"load_{outer.name}", outer.size, 0, down, 1, across.bit_length() - 1),
             }
             layout = Layout(self, spread)
-        staged = Staged(base, dtype, outer, inner, self.padding(outer, summed))
-        self.shared_size = max(self.shared_size, staged.end)
-        value, leads = convert(value, dtype), layout.leads([outer, inner])
-        for row in range(layout.spread(outer).registers):
-            for first in range(0, layout.spread(inner).registers, per_run):
-                run = [layout.at(value, {outer: row, inner: first + place}) for place in range(per_run)]
-                offset = staged.offset({outer: layout.position(outer, row), inner: layout.position(inner, first)})
-                self.add("share", None, [leads, offset // per_run, self.codec.pack(run)])
-        return staged
+        return layout, Staged(dtype, outer, inner, self.padding(outer, summed))
 
     def reader(self) -> words.Reader:
         """Reads workgroup memory as it is now, each run once."""
@@ -133,8 +158,9 @@ class Dots(Threads):
             reader = self.reader()
 
             def terms_of(staged: Staged, axis: Axis, register: int) -> list[Expr]:
-                places = [{axis: self.own.position(axis, register), summed: first + k} for k in range(step)]
-                return [self.codec.read(staged.dtype, staged.offset(at), reader, (4, 1)) for at in places]
+                start = staged.offset({axis: self.own.position(axis, register), summed: first})
+                stride = 1 if staged.inner is summed else staged.inner.size
+                return [self.codec.read(staged.dtype, start + k * stride, reader, (4, 1)) for k in range(step)]
 
             lefts = [terms_of(left, rows, register) for register in range(rows.registers)]
             rights = [terms_of(right, columns, register) for register in range(columns.registers)]

@@ -3,19 +3,21 @@
 import dataclasses
 import math
 
+from deg.compiler.algebra import minimum
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.expr import Expr, node, replace, walk
 from deg.compiler.tile import Instruction, Kernel, Var, axes_of, expressions, flatten, substitute
 
 
-def load_early(kernel: Kernel) -> Kernel:
+def load_early(kernel: Kernel, hint: int) -> Kernel:
+    """With `hint`, also adds an instruction `hint` (args: an offset; attr: the Tensor) for that many steps on."""
     for loop in kernel.body:
         if loop.kind == "for" and loop.attr.prefetch and not any(one.kind == "dot" for one in flatten(loop.body)):
-            kernel = _rotate(kernel, loop.target)
+            kernel = _rotate(kernel, loop.target, hint)
     return kernel
 
 
-def _rotate(kernel: Kernel, counter: Expr | None) -> Kernel:
+def _rotate(kernel: Kernel, counter: Expr | None, hint: int) -> Kernel:
     place = next(place for place, one in enumerate(kernel.body) if one.target is counter)
     loop = kernel.body[place]
     assert counter is not None
@@ -40,6 +42,8 @@ def _rotate(kernel: Kernel, counter: Expr | None) -> Kernel:
         before.append(Instruction("let", ahead, (at(fetch, low),)))
         head.append(Instruction("let", current[fetch], (ahead,)))
         head.append(Instruction("set", ahead, (at(fetch, counter + loop.attr.step),)))
+        if hint:
+            head.append(Instruction("hint", None, at(fetch, minimum(counter + hint, high - 1)).args[:1], fetch.attr))
     inside = substitute(dataclasses.replace(kernel, body=loop.body), current)
     rotated = dataclasses.replace(loop, body=(*head, *inside.body))
     body = (*kernel.body[:place], *before, rotated, *kernel.body[place + 1 :])

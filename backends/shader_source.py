@@ -174,7 +174,7 @@ def _body(kernel: Kernel, plan: Plan, language: str) -> dict:
     """All that does not depend on subgroups, which is nearly all the work."""
     known = _bodies.setdefault(kernel, {})
     if language not in known:
-        code = Matrices(kernel, plan.target.shared_bytes) if "matrix" in kernel.options else Dots(kernel)
+        code = Matrices(kernel, plan.target) if "matrix" in kernel.options else Dots(kernel)
         code.body(kernel.body)
         listing = _Shader(code, plan, DIALECTS[language])
         lines = listing.block(listing.body)

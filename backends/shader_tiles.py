@@ -45,7 +45,7 @@ class ShaderTiles(Rules):
         usable = [
             one
             for one in self.target.matrices
-            if one.dtype == dtype and 8 <= min(one.m, one.n, one.k) and max(one.m, one.n, one.k) <= 16
+            if one.dtype == dtype and min(one.m, one.n, one.k) >= 8 and max(one.m, one.n, one.k) <= 16
         ]
         fits = self.target.shared_bytes >= 32768 and self.target.max_threads >= 8 * self.target.subgroup >= 64
         return max(usable, key=lambda one: one.m * one.n * one.k) if usable and fits else None
@@ -98,6 +98,10 @@ class ShaderTiles(Rules):
             sizes[512] = sizes[128]
         return tuple(self.register_tile(shape, most, *self.tuned(shape.key(most), one)) for most, one in sizes.items())
 
+    def doubles(self, shape: ContractShape, staged_bytes: int) -> bool:
+        fits = shape.products == 1 and 2.1 * staged_bytes <= self.target.shared_bytes
+        return fits and self.roomy and self.tuned("contract.double", True)
+
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         run = 8 if shape.dtype != "f32" else 4
         lanes, columns = self.tuned(
@@ -127,7 +131,15 @@ class ShaderTiles(Rules):
         while (rows + columns) * (depth * element + VECTOR_BYTES) > self.target.shared_bytes - 16 and depth > 8:
             depth //= 2
         axes = _grid("row", rows, lanes, threads), lanes, _in_registers("k", depth)
-        return ContractTile(most, *axes, threads, options={"packed": packed})
+        return ContractTile(
+            most,
+            *axes,
+            threads,
+            options={
+                "packed": packed,
+                "double": self.doubles(shape, (rows + columns) * (depth * element + VECTOR_BYTES)),
+            },
+        )
 
     def cooperative(self, shape: ContractShape, matrix: MatrixShape) -> tuple[ContractTile, ...]:
         # (rows, columns, depth, subgroups down, subgroups across), in fragments of 16.
@@ -152,13 +164,23 @@ class ShaderTiles(Rules):
             vector = min(8, rows * columns // threads)
             lanes = Axis("column", columns, 1, columns // vector, vector)
             axes = _grid("row", rows, lanes, threads), lanes, _in_registers("k", depth)
-            tiles.append(ContractTile(most, *axes, threads, options={"matrix": (matrix, down, across)}))
+            tiles.append(
+                ContractTile(
+                    most,
+                    *axes,
+                    threads,
+                    options={
+                        "matrix": (matrix, down, across),
+                        "double": self.doubles(shape, (rows + columns) * (depth * 2 + VECTOR_BYTES)),
+                    },
+                )
+            )
         return tuple(tiles)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         split = self.tuned("attend.split", 512)
         if matrix := self.matrix(shape.dtype):
-            keys, lanes = 4 * matrix.n, matrix.n // 2
+            keys, lanes = self.tuned("attend.fold", (4 * matrix.n, matrix.n // 2))
             small, large = (
                 self.attend_tile(
                     shape,
@@ -170,7 +192,7 @@ class ShaderTiles(Rules):
                     (matrix, down, across),
                 )
                 for most, (rows, down, across) in (
-                    (matrix.m, (1, 1, 4)),
+                    (matrix.m, self.tuned("attend.small", (1, 1, 4))),
                     (None, self.tuned("attend.matrix", (4, 4, 2))),
                 )
             )
@@ -217,6 +239,7 @@ class ShaderTiles(Rules):
         key_axis = Axis("key", keys, 1, lanes, keys // lanes)
         column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 8))
         options = {"matrix": matrix} if matrix else {"packed": True}
+        options["spread"] = self.tuned("attend.spread", True)
         options["prefetch"] = self.tuned("attend.prefetch", self.roomy)
         axes = _grid("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths)
         return AttendTile(most, *axes, column_axis, threads, 1, bool(matrix), stays, options)

@@ -41,6 +41,7 @@ class Prefetch:
     """A loop whose loads are issued one iteration early."""
 
     counter: Expr
+    step: int
     outside: set[Expr]
     """The variables that keep their values throughout the loop."""
     loads: dict[Expr, Expr] = field(default_factory=dict)
@@ -240,7 +241,7 @@ class Threads(Builder):
         self.registers[counter] = {(): counter}
         outer, self.prefetch = self.prefetch, None
         if one.attr.prefetch and self.kernel.options.get("prefetch", True):
-            self.prefetch = Prefetch(counter, self.declared | {self.thread})
+            self.prefetch = Prefetch(counter, one.attr.step, self.declared | {self.thread})
             self.own.done.clear()
         self.blocks.append([])
         self.body(one.body)

@@ -166,6 +166,8 @@ class _Triton(Listing):
                 stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
                 masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]
                 return Line("put", args=[self.address(one.attr, offset, axes), stored.code, *masks])
+            case "hint", (offset,):
+                return Line("hint", args=[self.address(one.attr, offset, axes)])
             case "barrier", _:
                 return Line("barrier")
         line = self.nested(one, [self.text(arg).code for arg in one.args])
@@ -187,18 +189,22 @@ def _literal(value: Expr) -> str:
 
 
 def render(kernel: Kernel, plan: Plan) -> TritonFunction:
-    kernel = load_early(kernel)
+    kernel = load_early(
+        kernel, dict(plan.target.tuning).get("hint", 8) if plan.target.architecture.startswith("sm_") else 0
+    )
     listing = _Triton(kernel, plan)
     lines = listing.block(kernel.body)
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
     name = identifier(kernel.name)
     unaligned = [name for one, name in listing.pointers.items() if one.grain * DTYPES[one.dtype].size < VECTOR_BYTES]
+    overlap = dict(plan.target.tuning).get("overlap", 2) if plan.target.architecture == "sm_90" else 0
     function = template("triton/function.jinja").render(
         name=name,
         kernel=kernel,
         lines=lines,
         tensors=[*listing.pointers.values(), *listing.windows.values()],
         unaligned=unaligned,
+        overlap=overlap,
         parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
         lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
     )
@@ -210,5 +216,6 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
     fuses = kernel.schedule == "scan"
     warp = 64 if plan.target.architecture.startswith("gfx9") else 32
     options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": fuses}
+    options |= {"launch_pdl": True} if overlap else {}
     buffers = tuple((one.name, one.dtype) for one in listing.pointers)
     return TritonFunction(name, source, buffers, tuple(listing.windows), parameters, options)

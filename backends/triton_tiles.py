@@ -21,8 +21,8 @@ _ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, None)
 
 # (rows, columns, depth, warps, stages), the largest first.
 _HOPPER_TILES = (
-    (128, 256, 64, 8, 4), (128, 128, 64, 8, 5), (64, 128, 128, 4, 4), (64, 64, 128, 4, 6), (64, 32, 256, 4, 4),
-    (32, 64, 128, 4, 4), (32, 32, 256, 4, 4), (16, 64, 256, 4, 3), (16, 32, 512, 4, 4), (16, 16, 512, 2, 4),
+    (128, 256, 64, 8, 4), (128, 128, 64, 4, 6), (64, 128, 128, 4, 4), (64, 64, 128, 4, 6), (64, 32, 256, 4, 4),
+    (32, 64, 128, 4, 4), (32, 32, 256, 4, 4), (16, 64, 128, 4, 4), (16, 32, 256, 4, 8), (16, 16, 512, 2, 4),
 )  # fmt: skip
 
 
@@ -36,13 +36,14 @@ class TritonTiles(Rules):
         width = shape.width or 2048
         if shape.urgent:
             lanes = min(power_of_two(width), 128)
-            return RowsTile(Axis("row", 512 // lanes, 0), Axis("column", lanes, 3), 128)
+            rows, warps = self.tuned("rows.urgent", (1, 1))
+            return RowsTile(Axis("row", 128 * rows // lanes, 0), Axis("column", lanes, 3), 32 * warps)
         if shape.reduces:
             lanes = power_of_two(width) if width <= _LONGEST_ROW else 4096
             elements, warps = self.tuned("rows.reduce", (max(lanes, 2048), clamp(lanes // 512, 4, 16)))
         else:
             lanes = power_of_two(width) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
-            lanes, elements, warps = self.tuned("rows.map", (lanes, 2048, 4))
+            lanes, elements, warps = self.tuned("rows.map", (lanes, 4096 if lanes == 256 else 1024, 4))
         return RowsTile(Axis("row", clamp(elements // lanes, 1, 512), 0), Axis("column", lanes, 3), 32 * warps)
 
     def splits(self, shape: ContractShape) -> int:
@@ -121,12 +122,15 @@ class TritonTiles(Rules):
             return AttendTiles(split, (tile(None, rows, 2),), tile(None, rows, 2), 4)
         parallel = self.tuned("attend.parallel", ((None, 64, 3),))
         return AttendTiles(
-            split, tuple(tile(*one) for one in parallel), tile(None, *self.tuned("attend.serial", (128, 3))), self.tuned("attend.merge", 12)
+            split,
+            tuple(tile(*one) for one in parallel),
+            tile(None, *self.tuned("attend.serial", (128, 3))),
+            self.tuned("attend.merge", 12),
         )
 
     def scan(self, shape: ScanShape) -> ScanTile:
         inner = power_of_two(shape.inner)
-        columns = min(power_of_two(shape.columns or 32), clamp(2048 // inner, 2, 32))
+        columns = min(power_of_two(shape.columns or 32), clamp(4096 // inner, 2, 32))
         columns, warps, stages = self.tuned("scan", (columns, 1, 3))
         orders = (1, 0) if shape.inner_last else (0, 1)
         return ScanTile(Axis("inner", inner, orders[0]), Axis("column", columns, orders[1]), 32 * warps, stages)

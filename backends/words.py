@@ -11,6 +11,7 @@ and the conversions in the dialects' tables. A value of a stored type is held in
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from deg.compiler.algebra import apply, split_constant
 from deg.compiler.dtypes import DTYPES, HALVES
@@ -45,7 +46,12 @@ def _locate(offset: Expr, elements: int) -> tuple[Expr, int] | None:
     rest, constant = split_constant(offset)
     if rest.multiple % elements:
         return None
-    return apply("shr", rest, elements.bit_length() - 1) + constant // elements, constant % elements
+    return _run(rest, elements, constant // elements), constant % elements
+
+
+@lru_cache(256)
+def _run(rest: Expr, elements: int, more: int) -> Expr:
+    return apply("shr", rest, elements.bit_length() - 1) + more
 
 
 class Codec:

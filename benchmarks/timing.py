@@ -8,9 +8,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from workloads import Workload
 
 import deg
-from workloads import Workload
 
 _BEYOND_THE_CACHE = 2e8  # bytes
 _NOISE = np.random.default_rng(0).standard_normal(2**20 + 1, np.float32)

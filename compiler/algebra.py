@@ -35,6 +35,8 @@ def lift(value: Operand) -> Expr:
 
 def apply(op: str, *operands: Operand) -> Expr:
     """An elementwise operation. Its operands take the widest of their types."""
+    if op == "add" and type(operands[1]) is int and isinstance(operands[0], ex.Expr) and operands[0].dtype == "i32":
+        return _shifted(operands[0], operands[1])  # most of the work of lowering to threads
     args = [lift(operand) for operand in operands]
     first = 1 if op == "select" else 0
     dtype = args[first].dtype
@@ -174,6 +176,11 @@ def _plus(value: Expr, constant: int) -> Expr:
     return ex.node("add", "i32", (value, ex.const(constant))) if constant % 2**32 else value
 
 
+def _shifted(value: Expr, more: int) -> Expr:
+    rest, constant = split_constant(value)
+    return ex.const(constant + more) if rest.op == "const" else _plus(rest, constant + more)
+
+
 def _linear(op: str, args: list[Expr]) -> Expr:
     a, b = (args[0], ex.const(-1)) if op == "neg" else args
     if a.op == "const" and op != "sub":
@@ -185,9 +192,7 @@ def _linear(op: str, args: list[Expr]) -> Expr:
         return from_terms({term: factor * b.attr for term, factor in found.items()}, constant * b.attr)
     sign = 1 if op == "add" else -1
     if b.op == "const":
-        rest, constant = split_constant(a)
-        constant += sign * b.attr
-        return ex.const(constant) if rest.op == "const" else _plus(rest, constant)
+        return _shifted(a, sign * b.attr)
     (found, constant), (other, more) = terms(a), terms(b)
     for term, factor in other.items():
         found[term] = found.get(term, 0) + sign * factor

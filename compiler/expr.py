@@ -32,6 +32,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from deg.compiler import algebra
@@ -148,6 +149,15 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> 
 
 
 def const(value: float, dtype: str | None = None) -> Expr:
+    return _integer(value) if type(value) is int and dtype is None else _constant(value, dtype)
+
+
+@lru_cache(4096)
+def _integer(value: int) -> Expr:
+    return _constant(value, "i32")
+
+
+def _constant(value: float, dtype: str | None) -> Expr:
     dtype = dtype or ("bool" if isinstance(value, bool) else "i32" if isinstance(value, int) else "f32")
     if dtype == "i32":
         return node("const", dtype, (), (int(value) + 2**31) % 2**32 - 2**31)

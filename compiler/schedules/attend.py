@@ -75,7 +75,8 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
         starts.append(starts[-1] + (chunks if bounded or one.low is const(0) else select(keys > 1, chunks + 1, 1)))
     shape = [starts[-1], *attention.rows.values()]
     slots = _Slots(
-        context.new_scratch("statistics", "f32", [*shape, const(2)]), context.new_scratch("totals", "f32", [*shape, width])
+        context.new_scratch("statistics", "f32", [*shape, const(2)]),
+        context.new_scratch("totals", "f32", [*shape, width]),
     )
 
     sharing = [extent_of({n: extent for n, extent in attention.rows.items() if n not in one.own}) for one in ranged]

@@ -21,7 +21,7 @@ from deg.compiler.ir import Domain, Program, Store, Tensor
 from deg.compiler.operations import UNARY_FLOAT
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
-from deg.compiler.tile import GROUP, Axis, Builder, Kernel, axes_of
+from deg.compiler.tile import GROUP, Axis, Builder, Kernel, axes_of, expressions
 
 UNROLLED = 8
 """A reduction of up to this many terms is written out."""
@@ -265,10 +265,20 @@ class Emitter(Builder):
                     self.add("keep", None, [part])
             else:
                 self.put(*ready.pop())
-        if barrier:
+        if barrier and not (self.context.target.is_shader and self._reads_only_its_own(ready)):
             self.add("barrier")
         for one in ready:
             self.put(*one)
+
+    def _reads_only_its_own(self, puts: Sequence[tuple[Tensor, list[Expr], Expr, Expr]]) -> bool:
+        """Whether each element that is overwritten has been read by the thread that overwrites it, and by no other."""
+        offsets = {tensor: self.offset(tensor, at) for tensor, at, _, _ in puts}
+        so_far = list(walk(expressions(one for block in self.blocks for one in block)))
+        axes = {one.attr for one in so_far if one.op == "lane"}
+        reads = [one for one in so_far if one.op == "fetch" and one.attr in offsets]
+        return len(axes) == 2 and all(
+            one.args[0] is offsets[one.attr] and {*axes_of(one.args[0])} == axes for one in reads
+        )
 
     def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
         """The axis along which to take a reduction, if the schedule has one to offer."""

@@ -1,6 +1,6 @@
 """Recognises sums of products, the shape that matrix units compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -35,7 +35,17 @@ def factors_of(reduction: Expr) -> list[Expr]:
     length = static(reduction.args[1] - reduction.args[0])
     if length is not None and length < SHORTEST:
         return []
-    found, pending = [], [reduction.args[2]]
+    return flat_product(reduction.args[2])
+
+
+def multiply(factors: Iterable[Expr]) -> Expr:
+    return reduce(lambda a, b: a * b, factors, const(1.0))
+
+
+def flat_product(value: Expr) -> list[Expr]:
+    """The factors of a product, or none if there are very many."""
+    found: list[Expr] = []
+    pending = [value]
     while pending and len(found) + len(pending) <= 16:
         term = pending.pop()
         if term.op == "mul":
@@ -52,5 +62,5 @@ def separate(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product | Non
         sides[2 if reduction.attr[1] not in factor.free else is_right(factor)].append(factor)
     if not (sides[0] and sides[1]):
         return None
-    left, right, outside = (reduce(lambda a, b: a * b, side, const(1.0)) for side in sides)
+    left, right, outside = map(multiply, sides)
     return Product(reduction, left, right, outside)

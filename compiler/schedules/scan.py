@@ -14,8 +14,9 @@ from deg.compiler.algebra import all_of, ceil_div, equal, maximum
 from deg.compiler.expr import Expr, const, index, static, walk
 from deg.compiler.ir import Domain, Statement, Store, Tensor
 from deg.compiler.schedules.emit import Context, Emitter, Hazard, Place, Scope, extent_of, overwritten_reads
+from deg.compiler.schedules.products import factors_of, flat_product, multiply
 from deg.compiler.schedules.tiles import ScanShape
-from deg.compiler.tile import Axis, Kernel
+from deg.compiler.tile import Axis, Kernel, axes_of
 
 _LONGEST_INNER = 1024
 
@@ -110,6 +111,21 @@ class _Scan(Emitter):
     def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
         whole = reduction.args[0] is const(0) and static(reduction.args[1]) == self.length
         return self.tile.inner if whole and self.inner and self.is_free(self.tile.inner, reduction, scope) else None
+
+    def compute(self, value: Expr, scope: Scope) -> Expr:
+        """Takes factors that are the same along the inner axis out of its sums and products, and so off each step's chain."""
+        if factors := factors_of(value):
+            inside = [one for one in factors if value.attr[1] in one.free]
+            if 0 < len(inside) < len(factors):
+                smaller = ir.reduction("sum", value.attr[1], *value.args[:2], multiply(inside))
+                outside = multiply(one for one in factors if one not in inside)
+                return self.value(smaller, scope) * self.value(outside, scope)
+        if value.op == "mul" and value.dtype == "f32" and len(factors := flat_product(value)) > 2:
+            found = [self.value(one, scope) for one in factors]
+            along = [one for one in found if self.tile.inner in axes_of(one)]
+            if len(along) == 1 and len(axes_of(*found)) == 2:
+                return along[0] * multiply(one for one in found if one is not along[0])
+        return super().compute(value, scope)
 
     def load(self, tensor: Tensor, subscripts: Sequence[Expr], scope: Scope) -> Expr:
         if tensor.role != "state":

@@ -3,12 +3,11 @@
 import time
 
 import click
-from checkpoint import DEFAULT_MODEL, Checkpoint
+from checkpoint import DEFAULT_MODEL, Checkpoint, plain_errors
 from model import Forks, Model
 from rich.console import Console, Group
 from rich.live import Live
 from rich.panel import Panel
-from safetensors import SafetensorError
 
 import deg
 
@@ -27,7 +26,7 @@ def main(
 ) -> None:
     """Reads MESSAGE once, and streams several answers that share it."""
     console = Console(highlight=False, markup=False)
-    try:
+    with plain_errors():
         device = deg.device(backend)
         checkpoint = Checkpoint(name)
         with Console(stderr=True).status("Loading the weights and compiling the kernels"):
@@ -37,11 +36,7 @@ def main(
         start = time.perf_counter()
         count = sum(map(len, stream(steps, forks, checkpoint, console)))
         seconds = time.perf_counter() - start
-    except KeyError as error:
-        raise click.ClickException(f"the checkpoint has no {error}") from None
-    except (deg.Error, OSError, SafetensorError, ValueError) as error:
-        raise click.ClickException(str(error)) from None
-    console.print(f"{count} tokens in {seconds:.2f} s: {count / seconds:.1f} tokens a second")
+    console.print(f"\n{count} tokens in {seconds:.2f} s: {count / seconds:.1f} tokens a second")
     console.print(f"{device.name} on {device.description}, {dtype}")
 
 

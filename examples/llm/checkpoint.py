@@ -1,16 +1,22 @@
 """A Llama checkpoint as Hugging Face stores it: the sizes, the weights and the tokenizer."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import click
 import ml_dtypes  # noqa: F401  It teaches NumPy the type bfloat16, in which the weights are stored.
 import numpy as np
 from huggingface_hub import snapshot_download
 from jinja2.sandbox import SandboxedEnvironment
+from safetensors import SafetensorError
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+
+import deg
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,6 +61,17 @@ class Config:
         )
 
 
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """For a command: a bad checkpoint or a missing backend ends it with a message, and no traceback."""
+    try:
+        yield
+    except KeyError as error:
+        raise click.ClickException(f"the checkpoint has no {error}") from None
+    except (deg.Error, OSError, SafetensorError, ValueError) as error:
+        raise click.ClickException(str(error)) from None
+
+
 class Checkpoint:
     def __init__(self, name_or_folder: str) -> None:
         self.folder = Path(name_or_folder)
@@ -63,13 +80,16 @@ class Checkpoint:
                 snapshot_download(name_or_folder, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
             )
         self.config = Config.of(json.loads(self._text("config.json")))
-        self.tokenizer = Tokenizer.from_str(self._text("tokenizer.json"))
+        self.tokenizer = Tokenizer.from_buffer((self.folder / "tokenizer.json").read_bytes())
 
-    def weights(self) -> dict[str, np.ndarray]:
+    def weight_files(self) -> list[Path]:
         files = sorted(self.folder.glob("model*.safetensors"))
         if not files:
             raise FileNotFoundError(f"{self.folder} holds no model.safetensors")
-        return {name: weight for file in files for name, weight in load_file(file).items()}
+        return files
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {name: weight for file in self.weight_files() for name, weight in load_file(file).items()}
 
     def chat_text(self, message: str) -> str:
         """The message as the user's turn of a chat. A model without a chat template just continues it."""

@@ -19,7 +19,7 @@ from deg.compiler.spec import Spec
 # In `listing.spell`'s notation. Where Python would raise, as on dividing by zero, torch gives infinity.
 OPERATIONS = {
     "add": " + ", "sub": " - ", "mul": " * ", "lt": " < ", "le": " <= ", "eq": " == ", "and": " & ", "or": " | ",
-    "xor": " ^ ", "shr": " >> ", "shl": "((({2} << {3}) + 2**31) % 2**32 - 2**31)", "fma": "({3} * {4} + {5})",
+    "xor": " ^ ", "shr": " >> ", "shl": " << ", "fma": "({3} * {4} + {5})",
     "neg": "(-{1})", "not": "(not {1})", "abs": "abs({0})", "min": "min({0}, {1})", "max": "max({0}, {1})",
     "select": "({4} if {3} else {5})", "inf": "math.inf", "nan": "math.nan", "f32": "float({0})", "f64": "float({0})",
     "pow": "(_real({0}) ** {3}).item()", "round32": "_real({0}).float().item()",

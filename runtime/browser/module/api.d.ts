@@ -72,7 +72,12 @@ export interface Library<Ops> {
   /** Copies data to the device. The type defaults to that of a typed array, and else to f32. */
   tensor<T extends DType = "f32">(data: Data, shape: readonly number[], dtype?: T): Tensor<T>;
   /** Wraps your buffer without a copy. It needs STORAGE usage, and COPY_SRC or COPY_DST to be read or written. */
-  tensor<T extends DType = "f32">(buffer: GPUBuffer, shape: readonly number[], dtype?: T, byteOffset?: number): Tensor<T>;
+  tensor<T extends DType = "f32">(
+    buffer: GPUBuffer,
+    shape: readonly number[],
+    dtype?: T,
+    byteOffset?: number,
+  ): Tensor<T>;
   zeros<T extends DType = "f32">(shape: readonly number[], dtype?: T): Tensor<T>;
   /** Captures the calls that `calls` makes, and runs none of them. It must not be async. */
   record<Result>(calls: () => Result): Graph<Result>;

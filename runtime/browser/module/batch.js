@@ -146,7 +146,8 @@ export class Graph {
   encode(encoder) {
     const batch = this.#live();
     if (!(encoder instanceof GPUCommandEncoder)) throw new ArgumentError("graph.encode takes a GPUCommandEncoder");
-    if (!this.#isReady) throw new BackendError("`await graph.ready()` before graph.encode, so that its shaders compile");
+    if (!this.#isReady)
+      throw new BackendError("`await graph.ready()` before graph.encode, so that its shaders compile");
     if (batch.context.queue.busy) {
       throw new BackendError("`await deg.flush()` before graph.encode: earlier calls are waiting for their shaders");
     }

@@ -125,7 +125,11 @@ function bindTypes(call) {
     }
     const expected = storedType(parameter, call.types);
     if (tensor.dtype !== expected) {
-      const reason = sources.has(type) ? `, like ${sources.get(type)}` : type === "u4" ? ", with two values a byte" : "";
+      const reason = sources.has(type)
+        ? `, like ${sources.get(type)}`
+        : type === "u4"
+          ? ", with two values a byte"
+          : "";
       throw new ArgumentError(`\`${name}\` should be ${expected}${reason}, but is ${tensor.dtype}`);
     }
   }
@@ -137,7 +141,9 @@ function bindDimensions(call) {
   const [exact, doubled] = /** @type {[Expression, number][][]} */ ([[], []]);
   /** @param {TensorParameter} parameter @param {Tensor} tensor */
   const misshapen = ({ name, shapeText }, tensor, sizes = "") =>
-    new ArgumentError(`\`${name}\` should have the shape ${listed(shapeText)}${sizes}, but has ${listed(tensor.shape)}`);
+    new ArgumentError(
+      `\`${name}\` should have the shape ${listed(shapeText)}${sizes}, but has ${listed(tensor.shape)}`,
+    );
 
   for (const { parameter, tensor } of givenIn(call)) {
     const count = tensor.shape.length - parameter.shape.length + 1;
@@ -164,12 +170,17 @@ function bindDimensions(call) {
     const { name } = parameter;
     const [unknown] = unknownsIn(parameter.shape, known);
     if (unknown) {
-      throw new ArgumentError(`no argument settles ${unknown}, on which the shape of \`${name}\` depends; pass \`${name}\``);
+      throw new ArgumentError(
+        `no argument settles ${unknown}, on which the shape of \`${name}\` depends; pass \`${name}\``,
+      );
     }
     const [tensor, expected] = [call.given.get(name), shapeOf(parameter, call)];
-    if (tensor && String(tensor.shape) !== String(expected)) throw misshapen(parameter, tensor, ` = ${listed(expected)}`);
+    if (tensor && String(tensor.shape) !== String(expected))
+      throw misshapen(parameter, tensor, ` = ${listed(expected)}`);
     if (expected.some((extent) => extent < 0 || extent > LARGEST_SIZE)) {
-      throw new ArgumentError(`\`${name}\` would have the shape ${listed(expected)}, outside the limits of 0 and ${LARGEST_SIZE}`);
+      throw new ArgumentError(
+        `\`${name}\` would have the shape ${listed(expected)}, outside the limits of 0 and ${LARGEST_SIZE}`,
+      );
     }
   }
 }

@@ -14,7 +14,10 @@ import { launchesOf, uniformOf } from "./plan.js";
 
 /** @typedef {{ storage: Storage, byteBounds: number[], itemBytes: number }} Operand A run of dense elements. */
 
-/** The first byte that is bound for an operand, and the one after the last. @param {Context} context @param {Operand} operand */
+/**
+ * The first byte that is bound for an operand, and the one after the last.
+ * @param {Context} context @param {Operand} operand
+ */
 export function boundBytes(context, { storage, byteBounds: [low, high] }) {
   const start = roundDown(low, context.queue.device.limits.minStorageBufferOffsetAlignment);
   return [start, Math.min(roundUp(high, 16), roundDown(storage.buffer.size, 4))];
@@ -29,7 +32,8 @@ export function reach(context, pieces = 1) {
 
 /** @param {Context} context @param {string} what @param {number} bytes */
 export function tooLarge(context, what, bytes) {
-  return `${what} is ${mebibytes(bytes)}, over the device's maxStorageBufferBindingSize of ${mebibytes(reach(context))}`;
+  const limit = mebibytes(reach(context));
+  return `${what} is ${mebibytes(bytes)}, over the device's maxStorageBufferBindingSize of ${limit}`;
 }
 
 /**
@@ -66,7 +70,10 @@ export function itemsFor(context, variant, launches, operands, unused) {
   }));
 }
 
-/** The two have one shape and one type, and different buffers. @param {Context} context @param {Tensor} source @param {Tensor} target @returns {Item[]} */
+/**
+ * The two have one shape and one type, and different buffers.
+ * @param {Context} context @param {Tensor} source @param {Tensor} target @returns {Item[]}
+ */
 export function copyItems(context, source, target) {
   if (source.byteLength === 0) return [];
   const { rank, variants } = context.manifest.copy;
@@ -74,7 +81,9 @@ export function copyItems(context, source, target) {
   // What has too many axes for the kernel, or is too long for one binding, goes in parts.
   const tooLong = [source, target].some((one) => one.byteBounds[1] - one.byteBounds[0] + 512 > reach(context));
   if (runs.length > rank || tooLong) {
-    const steps = source.shape.map((extent, axis) => (extent > 1 ? Math.abs(source.strides[axis]) + Math.abs(target.strides[axis]) : 0));
+    const steps = source.shape.map((extent, axis) =>
+      extent > 1 ? Math.abs(source.strides[axis]) + Math.abs(target.strides[axis]) : 0,
+    );
     const axis = steps.indexOf(Math.max(...steps));
     const middle = Math.floor(source.shape[axis] / 2);
     return [[0, middle], [middle]].flatMap(([start, stop]) => {

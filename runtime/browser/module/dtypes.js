@@ -42,9 +42,24 @@ export const FORMATS = {
     encode: (values) => new Int32Array(values),
     decode: (bytes) => new Int32Array(bytes),
   },
-  i8: { size: 1, range: [-128, 127], encode: (values) => new Int8Array(values), decode: (bytes) => new Int8Array(bytes) },
-  u8: { size: 1, range: [0, 255], encode: (values) => new Uint8Array(values), decode: (bytes) => new Uint8Array(bytes) },
-  bool: { size: 1, range: [0, 1], encode: (values) => new Uint8Array(values), decode: (bytes) => new Uint8Array(bytes) },
+  i8: {
+    size: 1,
+    range: [-128, 127],
+    encode: (values) => new Int8Array(values),
+    decode: (bytes) => new Int8Array(bytes),
+  },
+  u8: {
+    size: 1,
+    range: [0, 255],
+    encode: (values) => new Uint8Array(values),
+    decode: (bytes) => new Uint8Array(bytes),
+  },
+  bool: {
+    size: 1,
+    range: [0, 1],
+    encode: (values) => new Uint8Array(values),
+    decode: (bytes) => new Uint8Array(bytes),
+  },
 };
 
 /** @param {string} dtype */
@@ -85,7 +100,10 @@ function numbersIn(data, dtype) {
   if (!range && !Array.isArray(data)) return values;
   for (const value of values) {
     const number = typeof value === "boolean" ? +value : value;
-    if (typeof number !== "number" || (range && !(Number.isInteger(number) && number >= range[0] && number <= range[1]))) {
+    if (
+      typeof number !== "number" ||
+      (range && !(Number.isInteger(number) && number >= range[0] && number <= range[1]))
+    ) {
       throw new ArgumentError(`the data holds ${shown(value)}, which is not a value of ${dtype}`);
     }
   }

@@ -47,8 +47,8 @@ export const OPERATIONS = {
   pow: Math.pow,
   min: Math.min,
   max: Math.max,
-  shl: (a, b) => a << b,
-  shr: (a, b) => a >> b,
+  shl: (a, b) => a * 2 ** b,
+  shr: (a, b) => Math.floor(a / 2 ** b),
   and: (a, b) => a & b,
   or: (a, b) => a | b,
   xor: (a, b) => a ^ b,
@@ -110,7 +110,7 @@ export function solve(equations, known, dimensions) {
   for (const [extent, actual] of equations) {
     if (typeof extent === "string" && dimensions.includes(extent) && !known.has(extent)) known.set(extent, actual);
   }
-  for (let before = -1; before < known.size; ) {
+  for (let before = -1; before < known.size;) {
     before = known.size;
     for (const [extent, actual] of equations) {
       const [name, ...others] = unknownsIn([extent], known);

@@ -55,7 +55,10 @@ export class Kernel {
       }
     }
     const fresh = call.wanted.map((one) => Tensor.empty(context, shapeOf(one, call), storedType(one, call.types)));
-    const tensors = new Map([...call.given, ...call.wanted.map(({ name }, place) => /** @type {const} */ ([name, fresh[place]]))]);
+    const tensors = new Map([
+      ...call.given,
+      ...call.wanted.map(({ name }, place) => /** @type {const} */ ([name, fresh[place]])),
+    ]);
     context.perform(this.name, (batch) => this.#items(batch, call, variant, tensors), fresh);
 
     const outputs = this.signature.parameters.filter((one) => one.kind === "out" && !one.optional);
@@ -71,7 +74,9 @@ export class Kernel {
     const parameters = this.signature.parameters.filter(isTensor);
     const reused = parameters.filter(({ name }) => variant.aliased.includes(name)).map(({ reuses }) => reuses);
     const used = parameters.filter(({ name }) => bound.has(name));
-    const written = new Set(used.filter(({ name, kind }) => kind !== "in" || reused.includes(name)).map(({ name }) => name));
+    const written = new Set(
+      used.filter(({ name, kind }) => kind !== "in" || reused.includes(name)).map(({ name }) => name),
+    );
     const passed = new Map([...tensors].filter(([name]) => bound.has(name)));
     const staged = toStage(context, variant, launches, passed, written);
     const scratch = (/** @type {number} */ bytes) => batch.scratch(bytes);
@@ -130,14 +135,19 @@ function toStage(context, variant, launches, tensors, written) {
   /** WebGPU lets a dispatch write one buffer through two bindings, but not write it and only read it. */
   const areMixed = (/** @type {string[]} */ ...names) =>
     launches.some(({ dispatch }) => {
-      return new Set(dispatch.bindings.filter(({ buffer }) => names.includes(buffer)).map((one) => one.writable)).size > 1;
+      return (
+        new Set(dispatch.bindings.filter(({ buffer }) => names.includes(buffer)).map((one) => one.writable)).size > 1
+      );
     });
 
   for (const [name, tensor] of some.filter(([name]) => written.has(name))) {
     for (const [other, neighbour] of some) {
       if (other === name || neighbour.storage.buffer !== tensor.storage.buffer) continue;
       const areDense = isDense(tensor.layout) && isDense(neighbour.layout);
-      if (written.has(other) && (areDense ? meet(tensor.byteBounds, neighbour.byteBounds) : isSameView(tensor, neighbour))) {
+      if (
+        written.has(other) &&
+        (areDense ? meet(tensor.byteBounds, neighbour.byteBounds) : isSameView(tensor, neighbour))
+      ) {
         throw new ArgumentError(`\`${name}\` and \`${other}\` are both written, so they should not overlap, but do`);
       }
       if (staged.has(name) || staged.has(other)) continue;

@@ -108,8 +108,15 @@ export function sliced(layout, ranges) {
 
 /** A Python slice as its first index, its count and its step. @param {unknown} range @param {number} extent */
 function clamped(range, extent) {
-  if (!Array.isArray(range) || range.length > 3 || range[2] === 0 || !range.every((end) => Number.isInteger(end ?? 0))) {
-    throw new ArgumentError("a range is an index, null, or [start, stop, step] in whole numbers with a step that is not 0");
+  if (
+    !Array.isArray(range) ||
+    range.length > 3 ||
+    range[2] === 0 ||
+    !range.every((end) => Number.isInteger(end ?? 0))
+  ) {
+    throw new ArgumentError(
+      "a range is an index, null, or [start, stop, step] in whole numbers with a step that is not 0",
+    );
   }
   const step = range[2] ?? 1;
   const [low, high] = step > 0 ? [0, extent] : [-1, extent - 1];

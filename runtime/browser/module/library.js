@@ -42,7 +42,8 @@ export class Context {
 
   /**
    * Runs or records the dispatches that `build` gives.
-   * @param {string} label @param {(batch: Batch) => Item[]} build @param {Tensor[]} [fresh] The new tensors that they fill.
+   * @param {string} label @param {(batch: Batch) => Item[]} build
+   * @param {Tensor[]} [fresh] The new tensors that they fill.
    */
   perform(label, build, fresh = []) {
     const batch = this.#recording ?? new Batch(this, label);
@@ -74,7 +75,7 @@ export class Context {
     }
   }
 
-  /** @param {Data | GPUBuffer} data @param {readonly number[]} shape @param {DType} [dtype] @param {number} [byteOffset] */
+  /** @param {Data | GPUBuffer} data @param {readonly number[]} shape @param {DType} [dtype] */
   tensor(data, shape, dtype = USUAL_TYPES[data?.constructor?.name] ?? "f32", byteOffset = 0) {
     if (data instanceof GPUBuffer) return Tensor.wrap(this, data, shape, dtype, byteOffset);
     const bytes = bytesOf(data, dtype, product(dense(shape).shape));
@@ -129,7 +130,8 @@ async function readManifest(url) {
 /** @param {LoadOptions} options */
 async function deviceFor(options) {
   if (!globalThis.navigator?.gpu) {
-    const why = globalThis.isSecureContext === false ? "it needs a page on HTTPS or localhost" : "this browser lacks it";
+    const why =
+      globalThis.isSecureContext === false ? "it needs a page on HTTPS or localhost" : "this browser lacks it";
     throw new BackendError(`WebGPU is not available: ${why}`);
   }
   const { device } = options;

@@ -72,9 +72,7 @@ export interface Variant {
 }
 
 export type Step =
-  | Dispatch
-  | { branch: { guard: Expression; steps: Step[] }[] }
-  | { repeat: string; count: Expression; steps: Step[] };
+  Dispatch | { branch: { guard: Expression; steps: Step[] }[] } | { repeat: string; count: Expression; steps: Step[] };
 
 export interface Dispatch {
   kernel: string;

@@ -126,7 +126,10 @@ export function upload(queue, storage, offset, bytes) {
   storage.unwritten = false;
 }
 
-/** The bytes as they are after the work queued so far. @param {Queue} queue @param {Storage} storage @param {number} offset @param {number} length */
+/**
+ * The bytes as they are after the work queued so far.
+ * @param {Queue} queue @param {Storage} storage @param {number} offset @param {number} length
+ */
 export async function download(queue, storage, offset, length) {
   const first = roundDown(offset, 4);
   const size = roundUp(offset + length, 4) - first;

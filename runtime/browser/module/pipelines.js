@@ -41,7 +41,10 @@ export class Pipelines {
     return /** @type {Compiled} */ (this.#compiled.get(this.fileOf(dispatch)));
   }
 
-  /** Null if `get` will work already. A failure is not kept, so the next call tries again. @param {Dispatch} dispatch */
+  /**
+   * Null if `get` will work already. A failure is not kept, so the next call tries again.
+   * @param {Dispatch} dispatch
+   */
   request(dispatch) {
     const file = this.fileOf(dispatch);
     if (this.#compiled.has(file)) return null;

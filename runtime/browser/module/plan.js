@@ -12,10 +12,14 @@ import { LARGEST_SIZE, evaluate } from "./expression.js";
  * @property {Known} known The call's values, and the counters of the loops around it.
  */
 
-/** The dispatches of one call, in order. None is empty. @param {Step[]} steps @param {Known} known @returns {Launch[]} */
+/**
+ * The dispatches of one call, in order. None is empty.
+ * @param {Step[]} steps @param {Known} known @returns {Launch[]}
+ */
 export function launchesOf(steps, known) {
   return steps.flatMap((step) => {
-    if ("branch" in step) return launchesOf(step.branch.find(({ guard }) => evaluate(guard, known))?.steps ?? [], known);
+    if ("branch" in step)
+      return launchesOf(step.branch.find(({ guard }) => evaluate(guard, known))?.steps ?? [], known);
     if ("repeat" in step) {
       const counts = Array.from({ length: evaluate(step.count, known) }, (_, count) => count);
       return counts.flatMap((count) => launchesOf(step.steps, new Map(known).set(step.repeat, count)));

@@ -111,7 +111,10 @@ export class Queue {
     await this.finish("waiting for the device", this.device.queue.onSubmittedWorkDone());
   }
 
-  /** Waits for the device, which may answer that it has been lost. @param {string} what @param {Promise<unknown>} done */
+  /**
+   * Waits for the device, which may answer that it has been lost.
+   * @param {string} what @param {Promise<unknown>} done
+   */
   async finish(what, done) {
     try {
       await done;

@@ -45,7 +45,9 @@ export class Tensor {
     ensureUsage(tensor.storage, "STORAGE", "wrapped");
     const needed = 4 * Math.ceil((byteOffset + tensor.byteLength) / 4);
     if (needed > buffer.size) {
-      throw new ArgumentError(`${dtype}${listed(shape)} needs a buffer of ${needed} bytes, and this has ${buffer.size}`);
+      throw new ArgumentError(
+        `${dtype}${listed(shape)} needs a buffer of ${needed} bytes, and this has ${buffer.size}`,
+      );
     }
     return tensor;
   }

@@ -50,7 +50,12 @@ function showResults(kernels) {
   }
   const rows = current.cases.map((one) => {
     const { status = "waiting", detail, error, seconds } = verdicts.get(one) ?? {};
-    const time = seconds === undefined ? "" : seconds < 1e-3 ? `${(seconds * 1e6).toFixed(1)} µs` : `${(seconds * 1e3).toFixed(1)} ms`;
+    const time =
+      seconds === undefined
+        ? ""
+        : seconds < 1e-3
+          ? `${(seconds * 1e6).toFixed(1)} µs`
+          : `${(seconds * 1e3).toFixed(1)} ms`;
     return [
       element("td", one.label),
       element("td", detail ? `${status}: ${detail}` : status, status),
@@ -60,7 +65,10 @@ function showResults(kernels) {
   });
   if (!rows.length) rows.push([element("td", "No @case fits the variants that were built.", "skipped")]);
   byId("cases").replaceChildren();
-  for (const cells of rows) byId("cases").appendChild(element("tr", "")).append(...cells);
+  for (const cells of rows)
+    byId("cases")
+      .appendChild(element("tr", ""))
+      .append(...cells);
 }
 
 /** @param {Step[]} steps @returns {HTMLOptionElement[]} */
@@ -68,7 +76,9 @@ function optionsFor(steps) {
   return steps.flatMap((step) => {
     if ("branch" in step) return step.branch.flatMap((choice) => optionsFor(choice.steps));
     if ("repeat" in step) return optionsFor(step.steps);
-    return step.forms.map(({ subgroup, file }) => new Option(step.kernel + (subgroup ? `, subgroups of ${subgroup}+` : ""), file));
+    return step.forms.map(
+      ({ subgroup, file }) => new Option(step.kernel + (subgroup ? `, subgroups of ${subgroup}+` : ""), file),
+    );
   });
 }
 
@@ -97,7 +107,11 @@ async function showShader() {
 function nameOf({ adapterInfo: info, features }) {
   const name = info.description || [info.vendor, info.architecture, info.device].filter(Boolean).join(" ");
   const subgroups = features.has("subgroups") ? `subgroups of ${info.subgroupMinSize} or more` : "no subgroups";
-  return [`GPU: ${name || "not named by this browser"}`, subgroups, info.isFallbackAdapter && "software, so the times are slow"];
+  return [
+    `GPU: ${name || "not named by this browser"}`,
+    subgroups,
+    info.isFallbackAdapter && "software, so the times are slow",
+  ];
 }
 
 /** @param {Deg} deg @param {Kernel[]} kernels */
@@ -130,7 +144,9 @@ try {
   /** @type {Manifest} */
   const manifest = await fetchJson("manifest.json");
   /** @type {Kernel[]} */
-  const kernels = await Promise.all(Object.keys(manifest.kernels).map((_, place) => fetchJson(`page/kernel${place}.json`)));
+  const kernels = await Promise.all(
+    Object.keys(manifest.kernels).map((_, place) => fetchJson(`page/kernel${place}.json`)),
+  );
   for (const { name } of kernels) {
     const link = Object.assign(element("a", name), { href: `#${encodeURIComponent(name)}` });
     byId("kernels").appendChild(link).append(element("span", ""));

@@ -70,7 +70,10 @@ export async function runCase(deg, kernel, one) {
   }
 }
 
-/** ‖got − want‖ / ‖want‖, which is NaN or infinite if any NaN is there or an infinity differs. @param {ArrayLike<number>} got @param {Sample} sample */
+/**
+ * ‖got − want‖ / ‖want‖, which is NaN or infinite if any NaN is there or an infinity differs.
+ * @param {ArrayLike<number>} got @param {Sample} sample
+ */
 function relativeError(got, { dtype, expected = "", step }) {
   let [distance, length] = [0, 0];
   for (const [place, want] of formatOf(dtype).decode(decoded(expected).buffer).entries()) {

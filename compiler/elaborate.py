@@ -60,6 +60,8 @@ class _Elaborator(Translator):
         self.tensors: dict[str, Tensor] = {}
         self.targets: dict[str, tuple[Tensor, str]] = {}
         """What a store to each name writes, and the type that it converts to. For a state, its newest version."""
+        self.extents: dict[str, tuple[Expr, ...]] = {}
+        """Each argument's shape as declared, which the input that it reuses may spell otherwise."""
         self.asserts: list[tuple[Expr, str]] = []
         self.versions = 0
 
@@ -97,7 +99,7 @@ class _Elaborator(Translator):
         dtype = self.types.get(parameter.type, parameter.type)
         if dtype not in TENSOR_TYPES:
             raise ArgumentError(f"`{parameter.type}` is the type of `{name}`, and a tensor cannot be {dtype}")
-        extents = tuple(replace(extent, self.sizes) for extent in parameter.shape)
+        extents = self.extents[name] = tuple(replace(extent, self.sizes) for extent in parameter.shape)
         shape = (*extents[:-1], (extents[-1] + 1) // 2) if dtype == "u4" else extents
         stored = "u8" if dtype == "u4" else "i64" if name in variant.int64 else dtype
         if name in variant.aliased and parameter.reuses:
@@ -253,7 +255,7 @@ class _Elaborator(Translator):
 
     def place(self, target: ast.Subscript, name: str, scope: Scope) -> tuple[tuple[Expr, ...], ir.Domain]:
         """A store's subscripts, and the dimension that each index among them first subscripts bare."""
-        shape, bare = self.targets[name][0].shape, {}
+        shape, bare = self.extents.get(name, self.targets[name][0].shape), {}
         items = self.subscripts(target, len(shape))
         for item, extent in zip(items, shape, strict=True):
             if isinstance(item, ast.Slice):

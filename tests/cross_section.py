@@ -27,8 +27,7 @@ def check_products(device):
 
 
 def check_attention(device):
-    forks = [(0, 3, 70), (37, 3, 70), (9, 0, 0)]
-    invariance.check_fork_attention(device, length=40, forks=forks, tokens=(0, 39), window=90, depth=64, dtype="f16")
+    invariance.check_cached_attention(device, length=40, keys=70, tokens=(0, 39), window=50, dtype="f16")
 
 
 def check_recurrences(device):

@@ -10,16 +10,26 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from deg.checking import compare, tolerances_for
+
 _TORCH_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def expected(name, arguments):
+def assert_follows_formula(formula, trial, got):
+    tolerances = tolerances_for(trial.program, trial.case)
+    wanted = _expected(formula, trial.arguments)
+    assert wanted.keys() == got.keys()
+    for name, want in wanted.items():
+        compare(got[name], want, tolerances[name], name)
+
+
+def _expected(formula, arguments):
     """The formula's results for NumPy arguments, which include the outputs and every optional input."""
     a = SimpleNamespace(**{key: _tensor(value) for key, value in arguments.items()})
     a.type_of = lambda key: _TORCH_TYPES[arguments[key].dtype.name]
     a.rounded = lambda value, like: value.to(a.type_of(like)).double()
     a.get = lambda key, default: arguments.get(key, default)
-    return {key: value.numpy().astype(arguments[key].dtype) for key, value in globals()[name](a).items()}
+    return {key: value.numpy().astype(arguments[key].dtype) for key, value in formula(a).items()}
 
 
 def _tensor(value):

@@ -6,7 +6,7 @@ from calls import adjusted, assert_close, assert_same_bits, call, ints, normal, 
 from support import BF16, F16, F32
 
 import deg
-from deg import ops
+from deg import checking, ops
 
 # Each takes an array and a function that puts one on the device, and gives a view there with the same values.
 VIEWS = {
@@ -74,7 +74,7 @@ def test_an_output_that_reuses_its_input(name, case, backend):
     placed = {key: device.array(x) if isinstance(x, np.ndarray) else x for key, x in trial.arguments.items()}
     placed |= {key: placed[one.reuses] for key, one in trial.spec.parameters.items() if one.reuses}
     trial.kernel(**placed)
-    for key, want in deg.checking.run(trial.kernel, trial.spec, trial.arguments, backend).items():
+    for key, want in checking.run(trial.kernel, trial.spec, trial.arguments, backend).items():
         assert_same_bits(placed[key].numpy(), want, key)
 
 

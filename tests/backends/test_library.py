@@ -5,10 +5,11 @@ from functools import cache
 import formulas
 import pytest
 from calls import assert_passes, trial_of
+from formulas import assert_follows_formula
 from support import library
 
 import deg
-from deg.checking import Trial, compare, tolerances_for
+from deg.checking import Trial, run
 
 CASES = [
     pytest.param(name, number, id="-".join([name, str(number), *dict.fromkeys(case.types.values())]))
@@ -23,18 +24,10 @@ def library_trial(name, number):
     return Trial(kernel, kernel.spec, kernel.spec.cases[number])
 
 
-def assert_follows_formula(trial, got):
-    tolerances = tolerances_for(trial.program, trial.case)
-    wanted = formulas.expected(trial.spec.name, trial.arguments)
-    assert wanted.keys() == got.keys()
-    for name, want in wanted.items():
-        compare(got[name], want, tolerances[name], name)
-
-
 @pytest.mark.parametrize(("name", "number"), CASES)
 def test_case(name, number, backend):
     trial = library_trial(name, number)
-    assert_follows_formula(trial, assert_passes(trial, backend))
+    assert_follows_formula(getattr(formulas, name), trial, assert_passes(trial, backend))
 
 
 @pytest.mark.parametrize("name", library())
@@ -65,7 +58,7 @@ def test_absent_inputs_read_as_their_constants(name, case, absent, backend):
     for key, constant in absent.items():
         trial.arguments[key][...] = constant
     given = {key: value for key, value in trial.arguments.items() if key not in absent}
-    assert_follows_formula(trial, deg.checking.run(trial.kernel, trial.spec, given, backend))
+    assert_follows_formula(getattr(formulas, name), trial, run(trial.kernel, trial.spec, given, backend))
 
 
 def test_convolution_in_f64(backend):

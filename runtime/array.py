@@ -61,14 +61,14 @@ class Array:
     def copy(self) -> Array:
         """A dense copy, made on the device. It can be recorded."""
         twin = self.device.empty(self.shape, self.dtype)
-        if self.layout.count:
+        if self.layout.elements:
             self.device.run(self.device.copier(self.layout, twin.layout), [self, twin])
         return twin
 
     def reshape(self, *shape: Any) -> Array:
         """A view in another shape, one extent of which may be -1."""
         wanted = integers(shape[0] if len(shape) == 1 else shape, "a shape")
-        count, known = self.layout.count, math.prod(extent for extent in wanted if extent != -1)
+        count, known = self.layout.elements, math.prod(extent for extent in wanted if extent != -1)
         full = tuple(count // known if extent == -1 and known else extent for extent in wanted)
         if wanted.count(-1) > 1 or min(full, default=0) < 0 or math.prod(full) != count:
             raise ArgumentError(f"an array of shape {list(self.shape)} cannot take the shape {list(wanted)}")

@@ -130,7 +130,7 @@ class Device(ABC):
 
     def empty(self, shape: Shape, dtype: str) -> Array:
         layout = dense(dtype, shape)
-        memory, base = self.allocate(layout.count * layout.itemsize)
+        memory, base = self.allocate(layout.elements * layout.itemsize)
         return Array(self, memory, base, Layout(dtype, shape, layout.strides, base))
 
     def holds(self, tensor: Any) -> bool:

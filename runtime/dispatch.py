@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deg.compiler.errors import ArgumentError
+from deg.compiler.errors import ArgumentError, BackendError
 from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.spec import Spec
 from deg.runtime import binding, discovery, placement, tensors, trace
@@ -71,6 +71,8 @@ class Dispatcher:
             return self._first_call(binding.by_name(self.spec, args, kwargs), backend, key, addresses)
         except ArgumentError as error:
             raise ArgumentError(f"{self.spec.name}: {error}") from None
+        except MemoryError:
+            raise BackendError(f"{self.spec.name}: the host ran out of memory for a copy of a tensor") from None
 
     def _first_call(self, arguments: dict[str, Any], backend: Any, key: tuple[Any, ...], addresses: list[int]) -> Any:
         with _compiling:

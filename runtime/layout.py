@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return DTYPES[self.dtype].size
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def elements(self) -> int:
         return math.prod(self.shape)
 
     @property
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        return not self.count or self.steps == dense(self.dtype, self.shape).steps
+        return not self.elements or self.steps == dense(self.dtype, self.shape).steps
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
         reach = 0
         for stride, extent in sorted((abs(stride), extent) for extent, stride in self.steps):
             if stride <= reach:
-                return self.count > 0
+                return self.elements > 0
             reach += stride * (extent - 1)
         return False
 

@@ -142,10 +142,10 @@ class ShaderDevice(Device):
         for operand, ((name, layout), lead) in enumerate(zip(job.layouts.items(), leads, strict=True)):
             skipped = layout.address % self.alignment
             values[f"{name}.offset"] = skipped // (layout.itemsize * job.program.tensors[name].grain)
-            if layout.count:
+            if layout.elements:
                 spans[name] = _Extent(operand, -lead - skipped, skipped + layout.span)
             else:
-                placeholders[name] = 0  # a binding cannot be empty
+                placeholders[name] = 1  # a binding cannot be empty
         plan, launches, scratch = self._plan(job, values, {name: span.size for name, span in spans.items()})
         used = {buffer.name for launch in launches for buffer in launch.kernel.buffers}
         buffers = sorted(
@@ -167,7 +167,9 @@ class ShaderDevice(Device):
             scratch = plan.scratch_bytes(launches, values)
             self._refuse_long(job, plans.long_scratch(plan, scratch))
             if not (more := self._pieces(scratch, pieces)):
-                return plan, launches, scratch
+                # The new plan may need less than the one that the pieces were counted for, and no binding can be empty.
+                least = {name: (pieces.get(name, 1) - 1) * self.target.binding_bytes + 1 for name in scratch}
+                return plan, launches, {name: max(size, least[name]) for name, size in scratch.items()}
             pieces |= more
 
     def _pieces(self, sizes: dict[str, int], known: dict[str, int]) -> dict[str, int]:
@@ -187,8 +189,7 @@ class ShaderDevice(Device):
         shader, extents = _shader_of(kernel, plan), []
         for binding in shader.bindings:
             span = spans[binding.buffer]
-            size = _round_up(max(span.size, 1), VECTOR_BYTES)
-            skipped = min(binding.piece, (size - 1) // limit) * limit
+            size, skipped = _round_up(span.size, VECTOR_BYTES), binding.piece * limit
             extents.append(_Extent(span.operand, span.start + skipped, min(size - skipped, limit)))
         words = b"".join(_word(launch.values[name], dtype) for name, dtype in shader.parameters)
         iterations = max(host.evaluate(kernel.iterations, launch.values), 1)
@@ -209,7 +210,7 @@ def _check_exclusive(job: Job, passes: Sequence[_Pass]) -> None:
                 continue
             apart = start + size <= other_start or other_start + other_size <= start
             if not (apart and first.writable and second.writable):
-                raise SharedMemory(first.buffer if layout.count < other.count else second.buffer)
+                raise SharedMemory(first.buffer if layout.elements < other.elements else second.buffer)
 
 
 def _word(value: Any, dtype: str) -> bytes:

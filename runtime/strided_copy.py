@@ -32,7 +32,7 @@ def copy_job(source: Layout, target: Layout) -> tuple[Job, tuple[int, int]]:
     for side, (name, view) in enumerate(zip(_SIDES, views, strict=True)):
         low, high = view.bounds
         layouts[name] = dense(dtype, ((high - low) // itemsize,), low)
-        values |= {f"{name}_span": layouts[name].count, f"{name}_first": (view.address - low) // itemsize}
+        values |= {f"{name}_span": layouts[name].elements, f"{name}_first": (view.address - low) // itemsize}
         values |= {f"{name}_step{axis}": strides[side] for axis, (_, strides) in enumerate(axes)}
     leads = source.address - source.bounds[0], target.address - target.bounds[0]
     return Job(copy_program(dtype, len(axes)), layouts, values), leads

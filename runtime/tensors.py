@@ -101,6 +101,7 @@ def to_torch(array: np.ndarray) -> Any:
 
 def fill(tensor: Any, array: np.ndarray) -> None:
     if is_torch(tensor):
-        tensor.data.copy_(to_torch(array))
+        with sys.modules["torch"].inference_mode():  # in which any tensor can be written, and autograd records nothing
+            tensor.copy_(to_torch(array))
     else:
         tensor[...] = array

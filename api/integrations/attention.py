@@ -24,12 +24,11 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
 
 
-def _mask(**request: Any) -> Tensor:
+def _mask(**request: Any) -> Tensor | None:
     padding, device = request.get("attention_mask"), request["device"]
     if not _is_causal(request) or (padding is not None and _may_have_gaps(padding)):
-        return masking_utils.sdpa_mask(
-            **request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        )
+        request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        return masking_utils.sdpa_mask(**request)
     slots = (torch.arange(request["q_length"], device=device) + request["q_offset"]).expand(request["batch_size"], -1)
     first = torch.zeros_like(slots[:, :1])
     if padding is not None:

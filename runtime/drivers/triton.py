@@ -96,8 +96,7 @@ class TritonDevice(Device):
     def allocate(self, size: int) -> tuple[torch.Tensor, int]:
         if size >= 2**63:
             raise BackendError(f"triton: out of memory for an array of {size:,} bytes")
-        # An array made under inference mode must stay writable after it.
-        with _reported(f"could not allocate {size:,} bytes"), torch.inference_mode(False):
+        with _reported(f"could not allocate {size:,} bytes"):
             memory = torch.empty(size + -size % VECTOR_BYTES or VECTOR_BYTES, dtype=torch.uint8, device=self.place)
         return memory, memory.data_ptr()
 
@@ -106,7 +105,8 @@ class TritonDevice(Device):
             memory.zero_()
 
     def overwrite(self, array: Array, data: np.ndarray) -> None:
-        _copy([tensors.to_torch(data if data.flags.writeable else data.copy()), array])
+        # NumPy calls an array dense whatever the stride of an axis of 1, and torch refuses some.
+        _copy([tensors.to_torch(data if data.flags.writeable and 1 not in data.shape else data.copy()), array])
 
     def download(self, array: Array) -> np.ndarray:
         with _reported("could not read an array"):
@@ -139,7 +139,7 @@ class TritonDevice(Device):
 def _forward_view(operand: Array | torch.Tensor) -> tuple[torch.Tensor, set[int]]:
     """torch has no negative strides, so this gives a view with those axes turned round, and says which they are."""
     if not isinstance(operand, Array):
-        return operand.data, set()
+        return operand, set()
     layout = operand.layout
     first = (layout.bounds[0] - operand.base) // layout.itemsize
     elements = operand.memory.view(tensors.torch_dtype(layout.dtype))
@@ -148,7 +148,8 @@ def _forward_view(operand: Array | torch.Tensor) -> tuple[torch.Tensor, set[int]
 
 
 def _copy(operands: Sequence[Any]) -> None:
+    """Under inference mode any tensor can be written, and autograd records nothing."""
     (source, source_turned), (target, target_turned) = map(_forward_view, operands)
     turned = sorted(source_turned ^ target_turned)
-    with _reported("could not copy a tensor"):
+    with _reported("could not copy a tensor"), torch.inference_mode():
         target.copy_(source.flip(turned) if turned else source)

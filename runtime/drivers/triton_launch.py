@@ -76,7 +76,7 @@ class Launches:
     def __init__(self, job: Job, target: Target, place: torch.device) -> None:
         plan, launches, scratch = _plan(job, target)
         # An empty tensor may have no address at all, and a masked load still needs one.
-        scratch |= {name: 0 for name, layout in job.layouts.items() if not layout.count}
+        scratch |= {name: 0 for name, layout in job.layouts.items() if not layout.elements}
         places = {name: place for place, name in enumerate([*job.layouts, *scratch])}
         self.name, self.place, self.gpu = job.program.name, place, place.index
         self.offsets, self.scratch_bytes = [], 0

@@ -1,6 +1,7 @@
 """From arguments to a dispatch: layouts, shared memory, the choice of a device, and the calls that are kept warm."""
 
 import gc
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -133,6 +134,15 @@ def test_empty_tensors(device, kind):
     assert not back(deg.ops.embedding(there(counting(0, 4)), [0], backend=device)).any()
 
 
+def test_host_tensors_of_unusual_make(device, small):
+    row = counting(1, 8)[::-1]  # dense to NumPy, though it has a negative stride
+    assert_array_equal(small.flip(row, backend=device), row[:, ::-1])
+    with torch.inference_mode():
+        made_for_inference = torch.zeros(8, 2)
+    small.flip(torch.ones(2, 8), y=made_for_inference.T, backend=device)
+    assert made_for_inference.all()
+
+
 def test_results_are_of_the_kind_of_the_arguments(device, small):
     x = counting(2, 8, dtype=BF16)
     assert_array_equal(small.flip(x, backend=device.name), x[:, ::-1], strict=True)
@@ -186,6 +196,27 @@ def test_calls_of_ever_new_shapes_leak_nothing(device, small, monkeypatch):
 
     before = blocks_after(range(count))
     assert blocks_after(range(count, 2 * count)) - before < count
+
+
+def test_a_host_array_too_large_to_copy_is_a_backend_error(small):
+    with pytest.raises(deg.BackendError, match="out of memory"):
+        small.flip(np.broadcast_to(np.float32(1), (2**30, 2**20)), backend="reference")
+
+
+def test_a_missing_backend_says_what_to_install_and_is_never_replaced():
+    script = """if True:
+        import sys
+        sys.modules.update(torch=None, vulkan=None, wgpu=None)
+        import numpy, deg
+        print(deg.devices(), deg.ops.rms_norm(numpy.ones(1, "f"), eps=0))
+        for name in ("triton", "vulkan", "webgpu"):
+            try:
+                deg.ops.rms_norm(numpy.ones(1, "f"), backend=name)
+            except deg.BackendError as error:
+                print(f"the {name} backend is not available" in str(error), "install" in str(error).lower())
+    """
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert lines == ["['reference'] [1.]", *["True True"] * 3]
 
 
 def test_arrays_of_two_devices_do_not_mix():

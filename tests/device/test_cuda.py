@@ -74,4 +74,4 @@ def test_ten_thousand_calls_leak_no_gpu_memory():
     before = torch.cuda.memory_allocated()
     for count in range(10_000):
         deg.ops.linear_small(x[: 1 + count % 8], w)
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before

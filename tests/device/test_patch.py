@@ -48,7 +48,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 @pytest.fixture(autouse=True)
 def inference():
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # whose convolutions would use TF32
         yield
 
 

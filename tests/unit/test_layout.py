@@ -34,7 +34,7 @@ def test_indexing_matches_numpy(whole):
     for _ in range(500):
         key = random_key(rng, whole.shape)
         got, want = layout_of(whole).indexed(key), layout_of(whole[key])
-        assert got.same_as(want) if want.count else got.shape == want.shape, key
+        assert got.same_as(want) if want.elements else got.shape == want.shape, key
 
 
 def test_a_reshape_is_a_view_exactly_when_numpy_finds_one(whole):

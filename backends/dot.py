@@ -4,8 +4,8 @@ An operand is loaded by whichever threads make the loads wide and adjacent, unle
 stay with the threads that hold them. Each sum runs over its terms in order, so the tile changes no bit.
 
 A kernel's options: `packed` keeps 16-bit operands as they are, which halves the memory and costs an unpacking for
-each use; `prefetch=False` does not load a loop's next operands early; `double`, for a loop of one `dot`, spends twice
-the memory to save a barrier.
+each use; `prefetch=False` does not load a loop's next operands early; `turned` lays both operands out along their free axes, so
+that each step is a plain outer product.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from deg.backends import words
 from deg.backends.threads import Layout, Threads
 from deg.compiler.algebra import apply, convert, terms
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.expr import Expr, Operand, node, static, walk
+from deg.compiler.expr import Expr, node, static, walk
 from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.tile import Axis, Instruction, Kernel
 
@@ -35,7 +35,8 @@ class Staged:
     inner: Axis
     pad_every: int
     """One spare run follows this many rows, so that neighbouring threads read different banks."""
-    base: Operand = 0
+    base: int = 0
+    spare: int = 1
 
     @property
     def per_run(self) -> int:
@@ -47,12 +48,12 @@ class Staged:
 
     @property
     def runs(self) -> int:
-        return self.outer.size * self.row_runs + self.outer.size // self.pad_every
+        return self.outer.size * self.row_runs + self.outer.size // self.pad_every * self.spare
 
     def offset(self, at: dict[Axis, Expr]) -> Expr:
         """Of an element."""
         row = at[self.outer]
-        padding = apply("quot", row, self.pad_every) if self.pad_every <= self.outer.size else 0
+        padding = apply("quot", row, self.pad_every) * self.spare if self.pad_every <= self.outer.size else 0
         return (row * self.row_runs + padding + self.base) * self.per_run + at[self.inner]
 
 
@@ -90,14 +91,9 @@ class Dots(Threads):
     def padding(self, outer: Axis, summed: Axis) -> int:
         return outer.size * 2 if outer is summed else outer.vector
 
-    def claim(self, sizes: Sequence[int]) -> Sequence[Operand]:
+    def claim(self, sizes: Sequence[int]) -> list[int]:
         """Finds room for matrices of so many runs, and sees that no thread is still reading there."""
         *starts, end = itertools.accumulate(sizes, initial=self.shared_base)
-        if self.kernel.options.get("double") and self.prefetch:
-            # Iterations take two places in turn, so the barrier of the one between is enough.
-            other = self.let("other_half", (self.prefetch.counter // self.prefetch.step & 1) * sum(sizes))
-            self.shared_size = max(self.shared_size, end + sum(sizes))
-            return [other + start for start in starts]
         self.barrier()
         self.shared_size = max(self.shared_size, end)
         return starts
@@ -124,6 +120,14 @@ class Dots(Threads):
         if any(leaf.op == "var" and leaf.attr.axes for leaf in value.free):
             layout = self.layout_for(sorted([free, summed], key=lambda axis: axis.order))
             outer, inner = (free, summed) if layout.spread(summed).vector >= per_run else (summed, free)
+        elif self.kernel.options.get("turned") and not _runs_along(value, free):
+            across = summed.size // 4
+            down = min(free.size // 4, self.kernel.threads // across)
+            spread = {
+                summed: Axis(f"load_{summed.name}", summed.size, 0, across, 4),
+                free: Axis(f"load_{free.name}", free.size, 0, down, 4, across.bit_length() - 1),
+            }
+            return Layout(self, spread), Staged(dtype, summed, free, 4)
         else:
             outer, inner = (summed, free) if _runs_along(value, free) and free.size >= 8 else (free, summed)
             vector = max(per_run, min(VECTOR_BYTES // DTYPES[value.dtype].size, inner.size))
@@ -154,6 +158,7 @@ class Dots(Threads):
             super().instruction(Instruction("set", total, (total * scale,)))
         wanted = 1 << max(_PRODUCTS_A_STEP // (rows.registers * columns.registers), 1).bit_length() - 1
         step = min(max(wanted, *(one.per_run if one.inner is summed else 1 for one in (left, right))), summed.size)
+        step = 4 if self.kernel.options.get("turned") else step
         with self.loop(summed.name, 0, summed.size, step) as first:
             reader = self.reader()
 

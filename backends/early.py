@@ -3,8 +3,8 @@
 import dataclasses
 import math
 
-from deg.compiler.algebra import minimum
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.algebra import convert, minimum
+from deg.compiler.dtypes import DTYPES, HALVES
 from deg.compiler.expr import Expr, node, replace, walk
 from deg.compiler.tile import Instruction, Kernel, Var, axes_of, expressions, flatten, substitute
 
@@ -39,6 +39,21 @@ def _rotate(kernel: Kernel, counter: Expr | None, hint: int) -> Kernel:
         name, axes = fetch.attr.name, axes_of(fetch)
         ahead = node("var", fetch.dtype, (), Var(f"next_{name}", axes, mutable=True))
         current[fetch] = node("var", fetch.dtype, (), Var(name, axes))
+        if axes and fetch.dtype in HALVES and kernel.options.get("widen"):
+            wide = node("var", "f32", (), Var(f"ready_{name}", axes, mutable=True))
+            now = node("var", "f32", (), Var(name, axes))
+            current[fetch] = convert(now, fetch.dtype)
+            current[convert(fetch, "f32")] = now
+            before.append(Instruction("let", wide, (convert(at(fetch, low), "f32"),)))
+            before.append(Instruction("let", ahead, (at(fetch, low + 1),)))
+            head.append(Instruction("let", now, (wide,)))
+            head.append(Instruction("set", wide, (convert(ahead, "f32"),)))
+            head.append(Instruction("set", ahead, (at(fetch, counter + 2),)))
+            if hint:
+                head.append(
+                    Instruction("hint", None, at(fetch, minimum(counter + hint, high - 1)).args[:1], fetch.attr)
+                )
+            continue
         before.append(Instruction("let", ahead, (at(fetch, low),)))
         head.append(Instruction("let", current[fetch], (ahead,)))
         head.append(Instruction("set", ahead, (at(fetch, counter + loop.attr.step),)))

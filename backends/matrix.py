@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from deg.backends.dot import Dots, Staged
 from deg.compiler.algebra import apply
-from deg.compiler.expr import Expr, Operand, const, node, static
+from deg.compiler.expr import Expr, const, node, static
 from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.target import MatrixShape, Target
 from deg.compiler.tile import Axis, Instruction, Kernel, Var, flatten
@@ -28,12 +28,10 @@ class Matrices(Dots):
         self.shape: MatrixShape
         self.shape, self.down, self.across = kernel.options["matrix"]
         self.room = (target.shared_bytes - 1024) // VECTOR_BYTES
-        self.lanes = target.subgroup
         self.totals = {one.target for one in flatten(kernel.body) if one.kind == "dot"}
         self.fragments: dict[Expr, dict[tuple[int, int], Expr]] = {}
         self.loaded: dict[Staged, dict[tuple[int, int], Expr]] = {}
         """Left operands that stay in fragments, which frees their workgroup memory."""
-        self.busy = [(0, self.room)]
         self.scaled_rows = 0
         subgroup = self.let("subgroup", node("subgroup", "i32"), natural=True)
         self.row, self.column = apply("rem", subgroup, self.down), apply("quot", subgroup, self.down)
@@ -62,38 +60,11 @@ class Matrices(Dots):
         for total in self.fragments:
             if total not in self.registers and any(total in arg.free for arg in one.args):
                 self.unload(total)
-        unknown = bool(one.body) or (one.kind == "fold" and one.attr[1].threads << one.attr[1].shift > self.lanes)
-        self.busy = [(0, self.room)] if unknown else self.busy
         super().instruction(one)
-        self.busy = [(0, self.room)] if unknown else self.busy
-
-    def barrier(self, kind: str = "shared") -> None:
-        super().barrier(kind)
-        self.busy = []
-
-    def claim(self, sizes: Sequence[int]) -> Sequence[Operand]:
-        """Spares the barrier if there is room that no thread can be reading."""
-        taken, starts = list(self.busy), {}
-        for place, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
-            gaps = [start for start in [0, *sorted(end for _, end in taken)] if start + size <= self.room]
-            free = [start for start in gaps if all(start + size <= low or start >= high for low, high in taken)]
-            if not free or not self.kernel.options.get("spread"):
-                return super().claim(sizes)
-            starts[place] = free[0]
-            taken.append((free[0], free[0] + size))
-        self.shared_size = max(self.shared_size, *(starts[place] + size for place, size in enumerate(sizes)))
-        return [starts[place] for place in range(len(sizes))]
-
-    def reading(self, *matrices: Staged) -> None:
-        """Waits until they have been written, and notes that threads may be reading them until the next barrier."""
-        self.barrier()
-        self.busy = [
-            (one.base, one.base + one.runs) if isinstance(one.base, int) else (0, self.room) for one in matrices
-        ]
 
     def keep_staged(self, value: Expr, staged: Staged, free: Axis, summed: Axis) -> None:
         self.resident[value] = staged
-        self.reading(staged)
+        self.barrier()
         places = itertools.product(range(free.size // (self.shape.m * self.down)), range(0, summed.size, self.shape.k))
         self.loaded[staged] = {at: self.left_fragment(staged, free, summed, *at) for at in places}
 
@@ -123,7 +94,7 @@ class Matrices(Dots):
                     None,
                     [self.own.leads([rows]), self.own.position(rows, point[rows]), self.own.at(scale, point)],
                 )
-        self.reading(*[one for one in (left, right) if one not in self.loaded])
+        self.barrier()
         if scaled:
             scales = {row: self.let("scales", node("row_scales", "sums", (self.first_row(row),))) for row in downs}
             for (row, _), fragment in fragments.items():
@@ -146,15 +117,15 @@ class Matrices(Dots):
         while height > least and self.shared_base + height * (columns.size // 4 + 1) > room:
             height //= 2
         slab = Axis(rows.name, height, rows.order)
-        staged = Staged("f32", slab, columns, 1)
+        staged = Staged("f32", slab, columns, 1, spare=self.kernel.options.get("spare", 1))
         model, found = node("var", "f32", (), Var(total.attr.name)), {}
         for top in range(0, rows.size, height):
             staged = dataclasses.replace(staged, base=self.claim([staged.runs])[0])
             for (row, column), fragment in self.fragments[total].items():
                 if top <= row * self.down * self.shape.m < top + height:
                     offset = staged.offset({slab: self.first_row(row) - top, columns: self.first_column(column)})
-                    self.add("unload", None, [fragment, offset // 4, const(staged.row_runs + 1)])
-            self.reading(staged)
+                    self.add("unload", None, [fragment, offset // 4, const(staged.row_runs + staged.spare)])
+            self.barrier()
             reader = self.reader()
             for point in self.own.points([rows, columns]):
                 if top <= point[rows] * rows.threads < top + height:

@@ -1,5 +1,7 @@
 """Tiles for WGSL and GLSL, from the device's limits."""
 
+import dataclasses
+
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.facts import power_of_two_in
@@ -91,16 +93,12 @@ class ShaderTiles(Rules):
             8: (8, 16, 128, 64),
             32: (16, 32, 64, 128),
             128: (64, 64, 32, 256),
-            512: (128, 128, 16, 256),
-            None: (128, 128, 16, 256),
+            512: (128, 128, 32, 256),
+            None: (128, 128, 32, 256),
         }
         if (shape.columns or 4096) < 2048:
             sizes[512] = sizes[128]
         return tuple(self.register_tile(shape, most, *self.tuned(shape.key(most), one)) for most, one in sizes.items())
-
-    def doubles(self, shape: ContractShape, staged_bytes: int) -> bool:
-        fits = shape.products == 1 and 2.1 * staged_bytes <= self.target.shared_bytes
-        return fits and self.roomy and self.tuned("contract.double", True)
 
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         run = 8 if shape.dtype != "f32" else 4
@@ -130,14 +128,18 @@ class ShaderTiles(Rules):
         element = DTYPES[shape.dtype].size if packed else 4
         while (rows + columns) * (depth * element + VECTOR_BYTES) > self.target.shared_bytes - 16 and depth > 8:
             depth //= 2
-        axes = _grid("row", rows, lanes, threads), lanes, _in_registers("k", depth)
+        large = rows * columns // threads >= 16 and across == 16 and self.roomy
+        turned = large and depth >= 16 and self.tuned("turned", False)
+        down = _grid("row", rows, lanes, threads)
+        axes = dataclasses.replace(down, vector=4) if turned else down, lanes, _in_registers("k", depth)
         return ContractTile(
             most,
             *axes,
             threads,
             options={
                 "packed": packed,
-                "double": self.doubles(shape, (rows + columns) * (depth * element + VECTOR_BYTES)),
+                "turned": turned,
+                "paired": large and self.tuned("paired", False),
             },
         )
 
@@ -147,7 +149,7 @@ class ShaderTiles(Rules):
             16: (16, 32, 256, 1, 2),
             128: (64, 64, 128, 2, 4),
             512: (128, 128, 64, 2, 4),
-            None: (128, 128, 64, 2, 4),
+            None: (128, 128, 32, 2, 2),
         }
         tiles = []
         for most, one in sizes.items():
@@ -171,14 +173,13 @@ class ShaderTiles(Rules):
                     threads,
                     options={
                         "matrix": (matrix, down, across),
-                        "double": self.doubles(shape, (rows + columns) * (depth * 2 + VECTOR_BYTES)),
                     },
                 )
             )
         return tuple(tiles)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
-        split = self.tuned("attend.split", 512)
+        split = self.tuned("attend.split", 1024)
         if matrix := self.matrix(shape.dtype):
             keys, lanes = self.tuned("attend.fold", (4 * matrix.n, matrix.n // 2))
             small, large = (
@@ -193,7 +194,7 @@ class ShaderTiles(Rules):
                 )
                 for most, (rows, down, across) in (
                     (matrix.m, self.tuned("attend.small", (1, 1, 4))),
-                    (None, self.tuned("attend.matrix", (4, 4, 2))),
+                    (None, self.tuned("attend.matrix", (4, 2, 4))),
                 )
             )
             return AttendTiles(split, (small, large), large, 12 if self.roomy else 1)
@@ -239,7 +240,7 @@ class ShaderTiles(Rules):
         key_axis = Axis("key", keys, 1, lanes, keys // lanes)
         column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 8))
         options = {"matrix": matrix} if matrix else {"packed": True}
-        options["spread"] = self.tuned("attend.spread", True)
+        options["spare"] = self.tuned("attend.spare", 1)
         options["prefetch"] = self.tuned("attend.prefetch", self.roomy)
         axes = _grid("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths)
         return AttendTile(most, *axes, column_axis, threads, 1, bool(matrix), stays, options)

@@ -41,7 +41,6 @@ class Prefetch:
     """A loop whose loads are issued one iteration early."""
 
     counter: Expr
-    step: int
     outside: set[Expr]
     """The variables that keep their values throughout the loop."""
     loads: dict[Expr, Expr] = field(default_factory=dict)
@@ -120,7 +119,12 @@ class Threads(Builder):
         """This thread's place among those that share out an axis."""
         if axis.threads == 1:
             return const(0)
-        place = apply("shr", self.thread, axis.shift)
+        thread = self.thread
+        if self.kernel.options.get("paired") and not axis.name.startswith("load_"):
+            # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
+            thread = self.named("paired", (thread & ~31) + (thread & 1) * 16 + (apply("shr", thread, 1) & 15))
+            return self.named(f"{axis.name}_thread", apply("shr", thread, axis.shift) & (axis.threads - 1))
+        place = apply("shr", thread, axis.shift)
         return self.named(f"{axis.name}_thread", place if place.high < axis.threads else place & (axis.threads - 1))
 
     def layout_for(self, axes: Sequence[Axis]) -> Layout:
@@ -241,7 +245,7 @@ class Threads(Builder):
         self.registers[counter] = {(): counter}
         outer, self.prefetch = self.prefetch, None
         if one.attr.prefetch and self.kernel.options.get("prefetch", True):
-            self.prefetch = Prefetch(counter, one.attr.step, self.declared | {self.thread})
+            self.prefetch = Prefetch(counter, self.declared | {self.thread})
             self.own.done.clear()
         self.blocks.append([])
         self.body(one.body)

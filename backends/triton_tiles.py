@@ -131,6 +131,6 @@ class TritonTiles(Rules):
     def scan(self, shape: ScanShape) -> ScanTile:
         inner = power_of_two(shape.inner)
         columns = min(power_of_two(shape.columns or 32), clamp(4096 // inner, 2, 32))
-        columns, warps, stages = self.tuned("scan", (columns, 1, 3))
+        columns, warps, stages = self.tuned("scan", (columns, 1, 1))
         orders = (1, 0) if shape.inner_last else (0, 1)
         return ScanTile(Axis("inner", inner, orders[0]), Axis("column", columns, orders[1]), 32 * warps, stages)

@@ -205,4 +205,11 @@ def schedule(body: Sequence[Statement], context: Context) -> Kernel:
     code.statements(body, {}, _check_in_place(body, context))
     tile = code.tile
     note = f"state in registers: {tile.inner.size} x {tile.columns.size} a workgroup, {tile.threads} threads"
-    return code.kernel("scan", code.groups, tile.threads, stages=tile.stages, notes=(note,))
+    return code.kernel(
+        "scan",
+        code.groups,
+        tile.threads,
+        stages=tile.stages,
+        options={"widen": dict(context.target.tuning).get("widen", True)},
+        notes=(note,),
+    )

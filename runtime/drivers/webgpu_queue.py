@@ -57,7 +57,7 @@ class WebGPUDriver:
         self._when_mapped = ffi.new(
             "WGPUBufferMapCallbackInfo *", {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_mapped}
         )
-        self._notices_due = 0
+        self._sent = self._notices_due = 0
         self._on_done = ffi.callback("WGPUQueueWorkDoneCallback", self._done)
         self._when_done = ffi.new(
             "WGPUQueueWorkDoneCallbackInfo *",
@@ -144,13 +144,16 @@ class WebGPUDriver:
         steps, uniforms = self._steps, self._step_uniforms
         if not steps:
             return
-        self._steps, self._step_uniforms, self._step_work = [], bytearray(), 0.0
         lib.wgpuQueueWriteBuffer(self.device.queue, self._uniforms, 0, bytes(uniforms), len(uniforms))
+        sent = self._sent
         try:
             self.run(steps)
         except BackendError as error:
             self.guard.fail(str(error))
             raise
+        finally:
+            if self._sent != sent:  # Ctrl-C while they are encoded must not lose the steps of calls that returned.
+                self._steps, self._step_uniforms, self._step_work = [], bytearray(), 0.0
 
     def run(self, steps: Sequence[Step], doing: str = "run dispatches") -> None:
         """One compute pass. wgpu puts a barrier in it only where a dispatch depends on an earlier one."""
@@ -169,6 +172,7 @@ class WebGPUDriver:
         self._submit(encoder, doing)
 
     def _send(self, *commands: Any) -> None:
+        self._sent += 1
         self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.device.queue, len(commands), commands))
         self._staged_bytes = 0
         if len(self._in_flight) > MAX_IN_FLIGHT:

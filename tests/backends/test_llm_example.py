@@ -1,7 +1,10 @@
 """examples/llm, against transformers."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import chat
 import numpy as np
@@ -10,13 +13,14 @@ from checkpoint import DEFAULT_MODEL, Checkpoint
 from click.testing import CliRunner
 from model import Forks, Model
 from small_llama import greedy, logits_of, save_small_llama
+from support import ROOT
 
 import deg
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """Its heads are SmolLM2's, so that the test with real weights finds attention compiled."""
+    """Its heads are SmolLM2's, so the test with real weights finds attention compiled."""
     folder = tmp_path_factory.mktemp("small")
     sizes = {"hidden_size": 72, "intermediate_size": 80, "num_attention_heads": 9, "num_key_value_heads": 3}
     theirs = save_small_llama(folder, head_dim=64, **sizes)
@@ -87,14 +91,25 @@ def test_a_message_becomes_the_prompt_that_transformers_makes(real):
     assert checkpoint.prompt(message) == want["input_ids"]
 
 
-def test_the_command_prints_each_fork_and_the_speed(small):
+def test_the_command_prints_each_fork_and_the_speed_without_torch(small):
     checkpoint, theirs = small
     flags = ["--backend", "reference", "--dtype", "f32", "--forks", "2", "--tokens", "4", "--temperature", "0"]
-    result = CliRunner().invoke(chat.main, ["a cat", "--model", str(checkpoint.folder), *flags])
+    script = "import sys; sys.modules['torch'] = None; import chat; chat.main()"
+    command = [sys.executable, "-c", script, "a cat", "--model", checkpoint.folder, *flags]
+    result = subprocess.run(command, cwd=ROOT / "examples" / "llm", capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
     answer = checkpoint.tokenizer.decode(greedy(theirs, checkpoint.prompt("a cat"), 4))
-    assert result.exit_code == 0, result.output
-    assert answer.strip() and result.output.count(f"│ {answer}") == 2
-    assert "8 tokens in" in result.output
+    assert answer.strip()
+    assert result.stdout.count(f"│ {answer}") == 2
+    assert "8 tokens in" in result.stdout
+
+
+def test_the_example_in_the_manual(small, monkeypatch):
+    monkeypatch.setenv("DEG_BACKEND", "reference")
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec(code.replace(DEFAULT_MODEL, str(small[0].folder)), names)
+    assert len(set(names["answers"])) == 2
 
 
 def edit_config(folder, **fields):

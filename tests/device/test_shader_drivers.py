@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from handmade import dispatch, download, open_driver, shader, upload
 from numpy.testing import assert_array_equal
+from support import has_gpu
 
 from deg.compiler.errors import BackendError
 from deg.compiler.target import Target
@@ -217,6 +218,29 @@ def test_webgpu_holds_shaders_to_lowered_limits():
             driver.submit([dispatch(code, x, target, 4)])
     driver.submit([dispatch(shader(driver), x, y, 4)])
     assert list(download(driver, y, 4)) == [1] * 4
+
+
+@pytest.mark.skipif(has_gpu(), reason="it would take all of a GPU's memory from the tests beside it")
+def test_running_out_of_memory_is_an_error_that_a_driver_survives():
+    printed = run_script("""
+        import resource
+        from deg.compiler.errors import BackendError
+        for driver in map(open_driver, ("vulkan", "webgpu")):
+            mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + 3 * 2**29, -1))
+            kept = []
+            try:
+                for _ in range(2):
+                    kept.append(driver.allocate(2**30))
+            except BackendError as error:
+                print("allocate 1,073,741,824 bytes" in str(error))
+            kept.clear()
+            y = driver.allocate(2**30 - 2**27)  # It fits only once the pool has freed what it held.
+            driver.write(y, 0, np.int32([7]).data)
+            print(download(driver, y, 1))
+            resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    """)
+    assert printed == "True\n[7]\n" * 2
 
 
 def test_a_lost_webgpu_device_gives_errors_and_never_values():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from deg.compiler import host, ir
 from deg.compiler.algebra import all_of, apply, convert, select, widen
 from deg.compiler.coverage import ensure_covered, ensure_stored, trial_sizes
-from deg.compiler.dtypes import FLOATS, NAMED_TYPES, TENSOR_TYPES
+from deg.compiler.dtypes import NAMED_TYPES, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
 from deg.compiler.expr import Expr, const, deep_recursion, node, replace, size
 from deg.compiler.functions import BINARY, cast, truth
@@ -17,7 +17,6 @@ from deg.compiler.source import suggest
 from deg.compiler.spec import Parameter, Spec
 from deg.compiler.translate import (
     Builtin,
-    Helper,
     Indexed,
     Scope,
     Translator,
@@ -26,6 +25,7 @@ from deg.compiler.translate import (
     items_of,
     without_docstring,
 )
+from deg.compiler.usage import assigned, gathered_rows, needed, new_names
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ class _Elaborator(Translator):
             if parameter.kind == "out" and name not in variant.absent:
                 block.body[:0] = ensure_covered(spec, parameter, self.targets[name][0], block.body, trials)
         dropped = {self.targets[name][0] for name in variant.absent if name in self.targets}
-        body = _needed([*block.body, *closing], dropped)
+        body = needed([*block.body, *closing], dropped)
         reused = {spec.parameters[name].reuses for name in variant.aliased}
-        trusted = _gathered_rows(body, reused) if reused else frozenset()
+        trusted = gathered_rows(body, reused) if reused else frozenset()
         return Program(
             spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, spec.batch,
             trusted, spec.text,
@@ -162,7 +162,9 @@ class _Elaborator(Translator):
                 self.declare_state(name, form, block)
             case ast.AnnAssign():
                 raise self.fail(line, "only a state is declared with a type", "Write `s: state(f32[B, D])`.")
-            case ast.Assert(test, None | ast.Constant(str()) as message):
+            case ast.Assert(test, message):
+                if message and not isinstance(message, ast.Constant | ast.JoinedStr):
+                    raise self.fail(message, "an assert's message is a string", "Put it in quotes, or remove it.")
                 condition = truth(self.number(test, scope))
                 if not host.is_host(condition) or block.guards:
                     mend = "Test dimensions and scalars only, outside any `if`."
@@ -174,7 +176,7 @@ class _Elaborator(Translator):
                     inner = _Block(scope.new_child(), block.body, (*block.guards, (test, outcome, self.frozen(scope))))
                     self.statements(lines, inner)
                     self.leave(inner, scope)
-                    if lines and not _assigned(lines, self.targets):
+                    if lines and not assigned(lines, self.targets):
                         raise self.fail(test, "this `if` guards no store", "To choose a value, write `a if c else b`.")
             case ast.For(ast.Name(name), _, _, []):
                 self.loop(line, name, block)
@@ -222,7 +224,7 @@ class _Elaborator(Translator):
             if name not in self.targets:
                 mend = suggest(name, self.targets, "Declare it with `out(...)`, `inout(...)` or `state(...)`.")
                 raise self.fail(target.value, f"`{name}` is not an output or a state", mend)
-        mentioned = [_new_names(target.slice, block.scope) for target in targets]
+        mentioned = [new_names(target.slice, block.scope) for target in targets]
         spelt = {name: where for found in mentioned for name, where in found.items()}
         with self.indices(list(spelt), block.scope) as (indices, scope):
             bound = dict(zip(spelt, indices, strict=True))
@@ -232,12 +234,11 @@ class _Elaborator(Translator):
         guard = all_of(test if want else ~test for test, want in tests)
         spans = self.spans | places[-1][1] | places[0][1]
         for name, target, own, (at, bare), result in zip(names, targets, mentioned, places, values, strict=True):
-            domain: ir.Domain = {}
-            for word, where in own.items():
-                if (extent := bare.get(bound[word]) or spans.get(bound[word])) is None:
-                    mend = suggest(word, block.scope, "Use it alone as a subscript of some tensor.")
-                    raise self.fail(where, f"the range of `{word}` is not known", mend)
-                domain[bound[word]] = extent
+            if rangeless := [word for word in own if bound[word] not in spans]:
+                word = max(rangeless, key=len)  # a long name is more likely a misspelt value than an index
+                mend = suggest(word, block.scope, "Use it alone as a subscript of some tensor.")
+                raise self.fail(own[word], f"the range of `{word}` is not known", mend)
+            domain = {bound[word]: bare.get(bound[word], spans[bound[word]]) for word in own}
             for word in spelt:
                 if word not in own and bound[word] in result.free | guard.free:
                     raise self.fail(target, f"this value varies with `{word}`", f"Add `{word}` to its subscripts.")
@@ -329,7 +330,7 @@ class _Elaborator(Translator):
             mend = "Loop over a dimension, and guard the steps with `if t < length[b]:`."
             raise self.fail(line.iter, "the length of a loop cannot depend on tensors or indices", mend)
         self.claim(line.target, name, block.scope)
-        updated = dict.fromkeys(self.source.quote(target.value) for target in _assigned(line.body, self.targets))
+        updated = dict.fromkeys(self.source.quote(target.value) for target in assigned(line.body, self.targets))
         carried = {}
         for state in updated:
             if (before := self.targets[state][0]).role == "state":
@@ -341,78 +342,11 @@ class _Elaborator(Translator):
             self.statements(line.body, inner)
         if not updated:
             mend = "A definition needs no loop. Store to an output, or update a state."
-            raise self.fail(line, "this loop stores nothing", mend)
+            first = next((one.value for one in assigned(line.body, None)), None)
+            mend = suggest(self.source.quote(first), self.targets, mend) if first else mend
+            raise self.fail(first or line, "this loop stores nothing", mend)
         inner.body.extend(ir.copy(self.targets[state][0], version) for state, version in carried.items())
         self.leave(inner, block.scope)
         for state, version in carried.items():
             self.show(state, version, block.scope)
         block.body.append(Loop(step, high - low, tuple(inner.body), f"for {name} in {self.source.quote(line.iter)}:"))
-
-
-def _gathered_rows(body: Sequence[Statement], reused: set[str | None]) -> frozenset[Expr]:
-    """The loads `x[rows[b], ...]` of these tensors that only stores to row `b` use."""
-    own: dict[Expr, bool] = {}
-    for store in ir.stores_in(body):
-        for load in ir.loads_in(store.expressions):
-            row = load.args[0].args[0] if load.args[0].op == "convert" else load.args[0]
-            if load.attr.name in reused and row.op == "load" and row.attr.role == "in" and row.dtype not in FLOATS:
-                own[load] = own.get(load, True) and row.args[0] is store.subscripts[0]
-    return frozenset(load for load, always in own.items() if always)
-
-
-def _assigned(lines: list[ast.stmt], names: dict[str, tuple[Tensor, str]]) -> list[ast.Subscript]:
-    """The targets of the stores to `names` among these statements."""
-    return [
-        found
-        for line in lines
-        for found in ast.walk(line)
-        if isinstance(found, ast.Subscript) and isinstance(found.ctx, ast.Store)
-        if isinstance(found.value, ast.Name) and found.value.id in names
-    ]
-
-
-def _new_names(syntax: ast.AST, scope: Scope) -> dict[str, ast.Name]:
-    """The indices that a store's subscripts introduce, from the left."""
-    match syntax:
-        case ast.Name(name):
-            return {} if isinstance(scope.get(name), Expr | Type) else {name: syntax}
-        case ast.Subscript(_, inside):
-            children: list[ast.AST] = [inside]
-        case ast.Call(callee, arguments, keywords):
-            children = [*arguments, *(keyword.value for keyword in keywords)]
-            function = scope.get(getattr(callee, "id", ""))
-            if isinstance(function, Helper) or function == Builtin("len"):  # these take tensors and helpers too
-                children = [
-                    one for one in children if not isinstance(scope.get(getattr(one, "id", "")), Indexed | Helper)
-                ]
-        case _:
-            children = list(ast.iter_child_nodes(syntax))
-    found = {name: where for child in children for name, where in _new_names(child, scope).items()}
-    for clause in getattr(syntax, "generators", []):
-        found.pop(getattr(clause.target, "id", ""), None)
-    return found
-
-
-def _needed(body: Sequence[Statement], dropped: set[Tensor]) -> tuple[Statement, ...]:
-    """The statements on which some wanted output depends."""
-    writers: dict[Tensor, list[Store]] = {}
-    for store in ir.stores_in(body):
-        writers.setdefault(store.tensor, []).append(store)
-    pending = [tensor for tensor in writers if tensor.is_argument and tensor not in dropped]
-    live = set(pending)
-    while pending:
-        for load in ir.loads_in(part for store in writers.get(pending.pop(), []) for part in store.expressions):
-            if load.attr not in live:
-                live.add(load.attr)
-                pending.append(load.attr)
-
-    def keep(statements: Sequence[Statement]) -> tuple[Statement, ...]:
-        kept: list[Statement] = []
-        for one in statements:
-            if isinstance(one, Loop):
-                kept += [Loop(one.index, one.extent, inner, one.text)] if (inner := keep(one.body)) else []
-            elif one.tensor in live and one.guard is not const(False):
-                kept.append(one)
-        return tuple(kept)
-
-    return keep(body)

@@ -88,7 +88,8 @@ class _Signature(Translator):
         if dtype not in TENSOR_TYPES and not (isinstance(chosen, ast.Name) and chosen.id == "dtype"):
             if not (dtype.isupper() and dtype.isidentifier()) or dtype in (*self.annotations, *self.dimensions):
                 mend = f"Use {', '.join(TENSOR_TYPES)}, or an upper-case name that nothing else has."
-                raise self.fail(form.value, f"`{dtype}` is not a type of tensor", suggest(dtype, TENSOR_TYPES, mend))
+                mend = mend if dtype in NAMED_TYPES else suggest(dtype, TENSOR_TYPES, mend)
+                raise self.fail(form.value, f"`{dtype}` is not a type of tensor", mend)
             self.type_variables += [dtype] * (dtype not in self.type_variables)
         items = items_of(form)
         texts = tuple(self.source.quote(item) for item in items)

@@ -254,9 +254,9 @@ class _Writer:
                 return self.exact(scope, depth + 1)
             case 2:
                 form = self.pick(
-                    "tanh({})", "sigmoid({})", "silu({})", "erf({})", "exp(-abs({}))", "exp2(min({}, 3))", "sin({} % 8)",
-                    "cos({} % 8)", "log(1 + abs({}))", "log2(2 + abs({}))", "sqrt(abs({}))", "rsqrt(1 + abs({}))",
-                    "(1 + abs({})) ** 0.3", "(min(max({}, -3), 3) ** n)", "(1 / (1 + abs({})))",
+                    "tanh({})", "sigmoid({})", "silu({})", "erf({})", "exp(-abs({}))", "exp2(min({}, 3))",
+                    "sin({} % 8)", "cos({} % 8)", "log(1 + abs({}))", "log2(2 + abs({}))", "sqrt(abs({}))",
+                    "rsqrt(1 + abs({}))", "(1 + abs({})) ** 0.3", "(min(max({}, -3), 3) ** n)", "(1 / (1 + abs({})))",
                 )  # fmt: skip
                 return form.format(self.exact(scope, depth - 1))
             case 3:

@@ -68,8 +68,12 @@ class TritonFunction:
     """Keywords for the launch."""
 
 
+def rules_for(target: Target) -> ShaderTiles | TritonTiles:
+    return ShaderTiles(target) if target.is_shader else TritonTiles(target)
+
+
 def plan_for(program: Program, target: Target) -> Plan:
-    return make_plan(program, target, ShaderTiles(target) if target.is_shader else TritonTiles(target))
+    return make_plan(program, target, rules_for(target))
 
 
 def shader_for(kernel: Kernel, plan: Plan, target: Target | None = None) -> Shader:

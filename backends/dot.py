@@ -107,10 +107,15 @@ class Dots(Threads):
             outer, inner = staged.outer, staged.inner
             value, leads = convert(value, staged.dtype), layout.leads([outer, inner])
             for row in range(layout.spread(outer).registers):
-                for first in range(0, layout.spread(inner).registers, staged.per_run):
-                    run = [layout.at(value, {outer: row, inner: first + place}) for place in range(staged.per_run)]
+                count = min(staged.per_run, layout.spread(inner).vector)
+                for first in range(0, layout.spread(inner).registers, count):
+                    run = [layout.at(value, {outer: row, inner: first + place}) for place in range(count)]
                     offset = staged.offset({outer: layout.position(outer, row), inner: layout.position(inner, first)})
-                    self.add("share", None, [leads, offset // staged.per_run, self.codec.pack(run)])
+                    self.add(
+                        "share" if count == staged.per_run else "share2",
+                        None,
+                        [leads, offset // count, self.codec.pack(run)],
+                    )
         return placed
 
     def arrange(self, value: Expr, free: Axis, summed: Axis) -> tuple[Layout, Staged]:
@@ -119,7 +124,7 @@ class Dots(Threads):
         per_run = VECTOR_BYTES // DTYPES[dtype].size
         if any(leaf.op == "var" and leaf.attr.axes for leaf in value.free):
             layout = self.layout_for(sorted([free, summed], key=lambda axis: axis.order))
-            outer, inner = (free, summed) if layout.spread(summed).vector >= per_run else (summed, free)
+            outer, inner = (free, summed) if layout.spread(summed).vector >= 4 else (summed, free)
         elif self.kernel.options.get("turned") and not _runs_along(value, free):
             across = summed.size // 4
             down = min(free.size // 4, self.kernel.threads // across)

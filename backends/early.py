@@ -1,65 +1,55 @@
-"""Triton pipelines a loop's loads only if each thread copies 4 bytes or more. This issues the others a step early."""
+"""Takes the wait for memory out of a recurrence's steps on Triton.
+
+Triton's own pipeline goes through shared memory, which measured slower for the short vectors of a step, and leaves
+out loads of under 4 bytes a thread. Here each load is issued a step early, into registers. A 16-bit vector is loaded
+two steps early and widened one step early, so that Triton spreads it over the threads as f32, with wide reads.
+"""
 
 import dataclasses
-import math
 
 from deg.compiler.algebra import convert, minimum
-from deg.compiler.dtypes import DTYPES, HALVES
+from deg.compiler.dtypes import HALVES
 from deg.compiler.expr import Expr, node, replace, walk
-from deg.compiler.tile import Instruction, Kernel, Var, axes_of, expressions, flatten, substitute
+from deg.compiler.tile import Builder, Instruction, Kernel, axes_of, expressions, flatten, substitute
+
+_HINTED = 3  # steps
 
 
-def load_early(kernel: Kernel, hint: int) -> Kernel:
-    """With `hint`, also adds an instruction `hint` (args: an offset; attr: the Tensor) for that many steps on."""
-    for loop in kernel.body:
-        if loop.kind == "for" and loop.attr.prefetch and not any(one.kind == "dot" for one in flatten(loop.body)):
-            kernel = _rotate(kernel, loop.target, hint)
+def load_early(kernel: Kernel, hints: bool) -> Kernel:
+    """With `hints`, an instruction `hint` (args: an offset; attr: the Tensor) warms the cache from further ahead."""
+    for place, loop in reversed(list(enumerate(kernel.body))):
+        if kernel.schedule == "scan" and loop.kind == "for" and loop.target and loop.attr.prefetch:
+            kernel = _rotate(kernel, place, loop.target, hints)
     return kernel
 
 
-def _rotate(kernel: Kernel, counter: Expr | None, hint: int) -> Kernel:
-    place = next(place for place, one in enumerate(kernel.body) if one.target is counter)
+def _rotate(kernel: Kernel, place: int, counter: Expr, hints: bool) -> Kernel:
     loop = kernel.body[place]
-    assert counter is not None
     inner = {one.target for one in flatten(loop.body)}
     low, high = loop.args
-
-    def is_small(fetch: Expr) -> bool:
-        size = math.prod(axis.size for axis in axes_of(fetch)) * DTYPES[fetch.dtype].size
-        return size < 4 * kernel.threads or kernel.stages == 1
 
     def at(fetch: Expr, step: Expr) -> Expr:
         offset, mask = (replace(arg, {counter: step}) for arg in fetch.args)
         return node("fetch", fetch.dtype, (offset, mask & (step < high)), fetch.attr)
 
-    found = walk(expressions(loop.body), lambda one: one.op != "fetch")
-    fetches = [one for one in found if one.op == "fetch" and counter in one.free and one.free.isdisjoint(inner)]
-    before, head, current = [], [], {}
-    for fetch in filter(is_small, fetches):
-        name, axes = fetch.attr.name, axes_of(fetch)
-        ahead = node("var", fetch.dtype, (), Var(f"next_{name}", axes, mutable=True))
-        current[fetch] = node("var", fetch.dtype, (), Var(name, axes))
-        if axes and fetch.dtype in HALVES and kernel.options.get("widen"):
-            wide = node("var", "f32", (), Var(f"ready_{name}", axes, mutable=True))
-            now = node("var", "f32", (), Var(name, axes))
-            current[fetch] = convert(now, fetch.dtype)
-            current[convert(fetch, "f32")] = now
-            before.append(Instruction("let", wide, (convert(at(fetch, low), "f32"),)))
-            before.append(Instruction("let", ahead, (at(fetch, low + 1),)))
-            head.append(Instruction("let", now, (wide,)))
-            head.append(Instruction("set", wide, (convert(ahead, "f32"),)))
-            head.append(Instruction("set", ahead, (at(fetch, counter + 2),)))
-            if hint:
-                head.append(
-                    Instruction("hint", None, at(fetch, minimum(counter + hint, high - 1)).args[:1], fetch.attr)
-                )
+    before, head, current = Builder(), Builder(), {}
+    for fetch in walk(expressions(loop.body), lambda one: one.op != "fetch"):
+        if fetch.op != "fetch" or counter not in fetch.free or not fetch.free.isdisjoint(inner):
             continue
-        before.append(Instruction("let", ahead, (at(fetch, low),)))
-        head.append(Instruction("let", current[fetch], (ahead,)))
-        head.append(Instruction("set", ahead, (at(fetch, counter + loop.attr.step),)))
-        if hint:
-            head.append(Instruction("hint", None, at(fetch, minimum(counter + hint, high - 1)).args[:1], fetch.attr))
+        name, axes = fetch.attr.name, axes_of(fetch)
+        lead = 2 if axes and fetch.dtype in HALVES else 1
+        raw = before.variable(f"next_{name}", at(fetch, low + (lead - 1)), axes)
+        if lead == 2:
+            wide = before.variable(f"ready_{name}", convert(at(fetch, low), "f32"), axes)
+            current[convert(fetch, "f32")] = now = head.let(name, wide)
+            current[fetch] = convert(now, fetch.dtype)
+            head.set(wide, convert(raw, "f32"))
+        else:
+            current[fetch] = head.let(name, raw)
+        head.set(raw, at(fetch, counter + lead))
+        if hints:
+            head.add("hint", None, at(fetch, minimum(counter + _HINTED, high - 1)).args[:1], fetch.attr)
     inside = substitute(dataclasses.replace(kernel, body=loop.body), current)
-    rotated = dataclasses.replace(loop, body=(*head, *inside.body))
-    body = (*kernel.body[:place], *before, rotated, *kernel.body[place + 1 :])
+    rotated = Instruction("for", counter, loop.args, loop.attr, (*head.blocks[0], *inside.body))
+    body = (*kernel.body[:place], *before.blocks[0], rotated, *kernel.body[place + 1 :])
     return dataclasses.replace(kernel, body=body, labels=kernel.labels | inside.labels)

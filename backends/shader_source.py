@@ -143,7 +143,7 @@ class _Shader(Listing):
                 return Line("call", f"{storage.name}_store_bits", args)
             storage.stores.add(COUNTS[one.args[2].dtype])
             return Line("call", f"{storage.name}_store{COUNTS[one.args[2].dtype]}", args)
-        if one.kind in ("share", "scale", "unload"):
+        if one.kind in ("share", "share2", "scale", "unload"):
             return Line("call", f"deg_{one.kind}", args)
         return self.nested(one, args) if one.kind in ("for", "if") else Line(one.kind, attr=one.attr)
 

@@ -98,7 +98,10 @@ class ShaderTiles(Rules):
         }
         if (shape.columns or 4096) < 2048:
             sizes[512] = sizes[128]
-        return tuple(self.register_tile(shape, most, *self.tuned(shape.key(most), one)) for most, one in sizes.items())
+        return tuple(
+            self.register_tile(shape, most, *self.tuned(shape.key(most).replace("1 x 1 x ", ""), one))
+            for most, one in sizes.items()
+        )
 
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         run = 8 if shape.dtype != "f32" else 4
@@ -129,7 +132,7 @@ class ShaderTiles(Rules):
         while (rows + columns) * (depth * element + VECTOR_BYTES) > self.target.shared_bytes - 16 and depth > 8:
             depth //= 2
         large = rows * columns // threads >= 16 and across == 16 and self.roomy
-        turned = large and depth >= 16 and self.tuned("turned", False)
+        turned = large and depth >= 16 and rows * columns // threads >= 64
         down = _grid("row", rows, lanes, threads)
         axes = dataclasses.replace(down, vector=4) if turned else down, lanes, _in_registers("k", depth)
         return ContractTile(
@@ -139,7 +142,7 @@ class ShaderTiles(Rules):
             options={
                 "packed": packed,
                 "turned": turned,
-                "paired": large and self.tuned("paired", False),
+                "paired": large,
             },
         )
 
@@ -153,7 +156,7 @@ class ShaderTiles(Rules):
         }
         tiles = []
         for most, one in sizes.items():
-            rows, columns, depth, down, across = self.tuned(shape.key(most), one)
+            rows, columns, depth, down, across = self.tuned(shape.key(most).replace("1 x 1 x ", ""), one)
             if shape.products > 1 and columns >= 32 * across:
                 columns //= 2
             rows, columns = rows * matrix.m // 16, columns * matrix.n // 16
@@ -198,6 +201,7 @@ class ShaderTiles(Rules):
                 )
             )
             return AttendTiles(split, (small, large), large, 12 if self.roomy else 1)
+        split = 512
         keys = 64 if self.target.shared_bytes >= 32768 and shape.dtype != "f32" else 32
         keys = self.tuned("attend.keys", keys)
         lanes = keys // 4
@@ -227,7 +231,11 @@ class ShaderTiles(Rules):
 
         def weighing() -> int:
             scores = matrix_bytes(rows, keys, element if matrix else 4) + matrix_bytes(keys, columns)
-            return max(scores, threads * VECTOR_BYTES, matrix_bytes(rows, max(keys, columns), 4) if matrix else 0)
+            return max(
+                scores,
+                threads * VECTOR_BYTES,
+                matrix_bytes(rows, max(keys, columns), 4) + rows * VECTOR_BYTES if matrix else 0,
+            )
 
         while weighing() > room and columns > least:
             columns //= 2
@@ -237,13 +245,13 @@ class ShaderTiles(Rules):
         stays &= all((whole or 0) in range(1, depth + 1) for whole, depth in zip(shape.depths, depths, strict=True))
         while not stays and matrix_bytes(rows + keys, max(depths)) > room:
             depths = [min(depth, max(depths) // 2) for depth in depths]
-        key_axis = Axis("key", keys, 1, lanes, keys // lanes)
-        column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 8))
+        key_axis = Axis("key", keys, 1, lanes, self.tuned("kv", 4))
+        column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, self.tuned("cv", 4) if matrix else 8))
         options = {"matrix": matrix} if matrix else {"packed": True}
-        options["spare"] = self.tuned("attend.spare", 1)
+        options["spare"] = self.tuned("attend.spare", 2)
         options["prefetch"] = self.tuned("attend.prefetch", self.roomy)
         axes = _grid("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths)
-        return AttendTile(most, *axes, column_axis, threads, 1, bool(matrix), stays, options)
+        return AttendTile(most, *axes, column_axis, threads, 1, bool(matrix), stays, self.tuned("late", True), options)
 
     def scan(self, shape: ScanShape) -> ScanTile:
         inner = power_of_two(shape.inner)

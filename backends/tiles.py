@@ -1,7 +1,9 @@
 """What the tile choices for Triton and for shaders have in common."""
 
-from typing import Any
+from collections.abc import Iterable
 
+from deg.backends import tuning
+from deg.backends.tuning import Numbers
 from deg.compiler.target import Target
 
 
@@ -20,8 +22,14 @@ def clamp(value: int, low: int, high: int) -> int:
 class Rules:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.tuning = dict(target.tuning)
+        self.table = tuning.choices_for(target) | dict(target.tuning)
+        self.offered: dict[str, list[Numbers]] = {}
+        """Each choice made so far that a table can change, with what it may become, the rule's own first."""
 
-    def tuned(self, key: str, default: Any) -> Any:
-        """The device's tuning table has the last word on a choice."""
-        return self.tuning.get(key, default)
+    def choose(self, key: str, by_rule: Numbers, others: Iterable[Numbers]) -> Numbers:
+        """None of these may change the order of a sum. An entry of the table that is not among them is passed over."""
+        self.offered[key] = list(dict.fromkeys([by_rule, *others]))
+        return self.table[key] if self.table.get(key) in self.offered[key] else by_rule
+
+    def tuned(self, key, default):
+        return self.table.get(key, default)

@@ -13,7 +13,7 @@ from deg.compiler.dtypes import DTYPES, FLOATS
 from deg.compiler.expr import Expr, const, static, walk
 from deg.compiler.ir import VECTOR_BYTES, Tensor
 from deg.compiler.plan import Plan
-from deg.compiler.tile import Axis, Instruction, Kernel, axes_of, expressions, flatten
+from deg.compiler.tile import Axis, Instruction, Kernel, axes_of, expressions
 
 TYPES = {
     "f64": "tl.float64", "f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16", "i64": "tl.int64",
@@ -130,6 +130,10 @@ class _Triton(Listing):
             ) > 0 and divisor.multiple == divisor.attr:
                 operand = divisor.attr.bit_length() - 1 if value.op == "floordiv" else divisor.attr - 1
                 return spell(" >> " if value.op == "floordiv" else " & ", [self.text(dividend), Text(str(operand))])
+            case "div", (_, divisor) if (
+                value.dtype == "f32" and len(axes_of(divisor)) < len(axes) and not self.interpretable
+            ):
+                return spell("deg_divide({0}, {1})", [self.expanded(arg, axes) for arg in value.args])
         form = OPERATIONS.get(f"{value.op}.{value.dtype}") or OPERATIONS[value.op]
         return spell(form, [self.expanded(arg, axes) for arg in value.args])
 
@@ -173,9 +177,7 @@ class _Triton(Listing):
         line = self.nested(one, [self.text(arg).code for arg in one.args])
         if one.kind == "for":
             line.args.append(str(one.attr.step))
-            if one.attr.prefetch and not any(inner.kind == "dot" for inner in flatten(one.body)):
-                line.args.append(f"num_stages={self.kernel.stages}")
-            elif one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
+            if one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
                 line.args.append("flatten=True")
         return line
 
@@ -189,9 +191,7 @@ def _literal(value: Expr) -> str:
 
 
 def render(kernel: Kernel, plan: Plan) -> TritonFunction:
-    kernel = load_early(
-        kernel, dict(plan.target.tuning).get("hint", 8) if plan.target.architecture.startswith("sm_") else 0
-    )
+    kernel = load_early(kernel, hints=plan.target.architecture.startswith("sm_"))
     listing = _Triton(kernel, plan)
     lines = listing.block(kernel.body)
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)

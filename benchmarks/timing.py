@@ -1,4 +1,4 @@
-"""How every contender is timed: many calls are recorded once, over enough inputs to overflow the cache, and replayed."""
+"""How everything is timed: many calls are recorded once, over enough inputs to overflow the cache, and replayed."""
 
 import math
 import statistics
@@ -31,17 +31,21 @@ def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[s
         elif spec.parameters[name].kind == "out":
             first[name] = device.zeros(shape, half if dtype == "half" else dtype)
         else:
-            noise = _keep_finite(name, np.roll(_NOISE, 7919 * len(first)), shape)
+            noise = noise_for(name, shape, len(first))
             noise = noise.astype(
                 {"bf16": ml_dtypes.bfloat16, "f16": np.float16}[half] if dtype == "half" else np.float32
             )
             first[name] = device.array(np.resize(noise, shape))
-    count = min(16, math.ceil(_BEYOND_THE_CACHE / work.traffic(spec)))
-    return [first, *({name: array.copy() for name, array in first.items()} for _ in range(count - 1))]
+    return [first, *({name: array.copy() for name, array in first.items()} for _ in range(sets_for(work) - 1))]
 
 
-def _keep_finite(name: str, noise: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Values under which a kernel's results stay in range, however often it runs."""
+def sets_for(work: Workload) -> int:
+    return min(16, math.ceil(_BEYOND_THE_CACHE / work.traffic(deg.ops[work.kernel].spec)))
+
+
+def noise_for(name: str, shape: Sequence[int], turn: int) -> np.ndarray:
+    """Random values to repeat through a tensor, under which a kernel's results stay in range however often it runs."""
+    noise = np.roll(_NOISE, 7919 * turn)
     match name:
         case "g":
             return -np.abs(noise) / 8

@@ -282,6 +282,10 @@ def _identity(op: str, args: list[Expr]) -> Expr | None:
         return a
     if op in ("add", "mul", "max", "min") and ex.static(a) == neutral:
         return b
+    if op == "mul" and any(
+        ex.static(x) == 0 and y.op == "convert" and y.args[0].dtype == "i32" for x, y in ((a, b), (b, a))
+    ):
+        return ex.const(0, a.dtype)
     if op == "fma" and ex.static(b) == 0:
         return a * args[1]
     if op == "round32" and (a.op == "round32" or (a.op == "convert" and a.args[0].dtype in HALVES)):

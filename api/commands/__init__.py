@@ -10,9 +10,10 @@ def main() -> None:
     from deg.commands.check import check
     from deg.commands.common import HELP, run_command
     from deg.commands.devices import devices
+    from deg.commands.tune import tune
 
     summary = "Checks and times kernels on the backends present. To write their code out, use deg-compile."
-    group = click.Group("deg", [check, bench, devices], help=summary, context_settings=HELP)
+    group = click.Group("deg", [check, bench, tune, devices], help=summary, context_settings=HELP)
     run_command(click.version_option(package_name="deg-compile")(group))
 
 

@@ -61,7 +61,10 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
     sides = [side for one in ranged for dot in one.products for side in (dot.left, dot.right)]
     width = extent_of(attention.columns)
     dtype = operand_type([*sides, *(one.value for one in ranged)])
-    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype))
+    gathers = any(
+        one.key in inner.free for one in ranged for load in ir.loads_in([one.value]) for inner in ir.loads_in(load.args)
+    )
+    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers))
 
     def emitter(tile: AttendTile) -> _Attend:
         return _Attend(context, attention, tile, tiles.split, dtype)
@@ -274,6 +277,9 @@ class _Attend(Emitter):
         """Takes a round's keys from `low` to `high` into `state`, a block at a time."""
         tile, keys = self.tile, self.tile.keys
         first, end = maximum(low, self.floor(this.first, keys.size)), minimum(high, this.end)
+        running = state
+        if tile.late_mass:
+            running = State(state.top, self.variable("masses", const(0.0), [self.row_axis, keys]), state.total)
         with self.loop("block", first, end, keys.size, span, prefetch=True) as block:
             key = self.named(segment.key.attr, block + keys.lane)
             inside = self.named("key_ok", (key >= this.first) & (key < this.end))
@@ -293,7 +299,9 @@ class _Attend(Emitter):
                     inside &= best > ABSENT
                 else:
                     inside &= test if segment.score.args[2] is const(ABSENT) else ~test
-            self.absorb(state, score, zeroed(self.value(segment.value, shared), inside))
+            self.absorb(running, score, zeroed(self.value(segment.value, shared), inside))
+        if tile.late_mass:  # a row is in one round only, so the state's own mass is still 0 for those in this one
+            self.set(state.mass, state.mass + self.fold("mass", "sum", running.mass, [keys]))
 
     def stage_queries(self, segments: Sequence[Segment]) -> None:
         """Loads the queries once, if they fit beside the keys and values."""
@@ -327,7 +335,8 @@ class _Attend(Emitter):
         base = self.let("base", finite(top))
         decay = self.let("decay", weight(state.top, base, self.log2_base))
         weights = self.let("weights", weight(score, base, self.log2_base))
-        self.set(state.mass, apply("fma", state.mass, decay, self.fold("block_mass", "sum", weights, [keys])))
+        more = weights if self.tile.late_mass else self.fold("block_mass", "sum", weights, [keys])
+        self.set(state.mass, apply("fma", state.mass, decay, more))
         self.set(state.top, top)
         weights = convert(weights, self.dtype) if self.tile.round_weights else weights
         self.dot(state.total, weights, convert(values, self.dtype), keys, decay)

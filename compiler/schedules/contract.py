@@ -9,6 +9,7 @@ from functools import reduce
 from deg.compiler import host, ir
 from deg.compiler.algebra import apply, ceil_div, convert, maximum, minimum
 from deg.compiler.bounds import capacity
+from deg.compiler.dtypes import HALVES
 from deg.compiler.expr import Expr, const, fresh_index, node, replace, static
 from deg.compiler.ir import Domain, Store
 from deg.compiler.plan import Branch, Step
@@ -74,13 +75,17 @@ def schedule(stores: Sequence[Store], context: Context, may_split: bool = True) 
         for one in products
     )
     row_count, column_count = (extent_of({one: domain[one] for one in side}) for side in (layout.rows, layout.columns))
+    sides = [side for one in products for side in (one.left, one.right)]
     shape = ContractShape(
         columns=context.typical(column_count),
         depth=static(high - low),
         typical_rows=context.typical(row_count) if context.program.typical else None,
-        dtype=operand_type(side for one in products for side in (one.left, one.right)),
+        dtype=operand_type(sides),
         products=len(products),
         plain=plain,
+        direct=all(
+            side.op == "convert" and side.args[0].op == "load" and side.args[0].dtype in HALVES for side in sides
+        ),
         copies=context.typical(extent_of({one: domain[one] for one in layout.batch})) or 1,
     )
     if may_split and (splits := context.tiler.splits(shape)) > 1:
@@ -135,7 +140,10 @@ class _Contract(Emitter):
         else:
             self.one_tile(self.group_digits([groups])[0], stores, products, in_place)
         sizes = f"{tile.rows.size} x {tile.columns.size} x {tile.depth.size * max(tile.run, 1)}"
-        notes = (f"tile: {sizes}, {tile.threads} threads", self.units())
+        notes = (
+            f"tile: {sizes}, {tile.threads} threads" + ", operands by the copy engine" * tile.windows,
+            self.units(),
+        )
         return self.kernel("contract", groups, tile.threads, stages=tile.stages, options=tile.options, notes=notes)
 
     def units(self) -> str:

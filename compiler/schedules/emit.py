@@ -194,6 +194,8 @@ class Emitter(Builder):
                 return self.reduce(value, scope)
             case "attend":
                 return self.value(ir.expand_attend(value), scope)
+            case "select" if host.is_host(value.args[0]) and (result := self.branch(value, scope)):
+                return result
         args = [self.value(arg, scope) for arg in value.args]
         if value.op == "add":
             return plus(*args)
@@ -206,6 +208,20 @@ class Emitter(Builder):
         if value.dtype == "f64" and value.op in (*UNARY_FLOAT, "pow") and value.op != "sqrt":
             return convert(apply(value.op, *[convert(arg, "f32") for arg in args]), "f64")  # GLSL has no others in f64
         return rebuild(value, args)
+
+    def branch(self, choice: Expr, scope: Scope) -> Expr | None:
+        """A choice by scalars alone, such as an optional soft cap, skips a side that costs much."""
+        test, *sides = (self.value(arg, scope) for arg in choice.args)
+        for wanted, costly, plain in ((test, *sides), (~test, *reversed(sides))):
+            own = set(walk([costly])) - set(walk([plain]))
+            slow = any(one.op in UNARY_FLOAT and axes_of(one) for one in own)
+            # An operand of `dot` is best left free of variables, so only what follows one is branched on.
+            if slow and any(leaf.op == "var" and len(leaf.attr.axes) == 2 for leaf in plain.free):
+                result = self.variable("chosen", plain, axes_of(costly))
+                with self.block("if", None, [wanted]):
+                    self.set(result, costly)
+                return result
+        return None
 
     def load(self, tensor: Tensor, subscripts: Sequence[Expr], scope: Scope) -> Expr:
         at, inside = self.locate(tensor, subscripts, scope)

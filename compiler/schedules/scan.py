@@ -209,7 +209,5 @@ def schedule(body: Sequence[Statement], context: Context) -> Kernel:
         "scan",
         code.groups,
         tile.threads,
-        stages=tile.stages,
-        options={"widen": dict(context.target.tuning).get("widen", True)},
         notes=(note,),
     )

@@ -41,13 +41,16 @@ class ContractShape:
     """The number of accumulators."""
     plain: bool
     """Whether each operand is one tensor, read as it is along the summed axis."""
+    direct: bool = True
+    """Whether each operand is read as it is stored, with no arithmetic or conversion."""
     copies: int = 1
     """How many such products one pass is known to hold."""
 
     def key(self, rows: int | None) -> str:
         """Names the choice of a tile for up to this many rows, in a tuning table."""
-        return f"contract {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}" + f" ({self.products})" * (
-            self.products > 1
+        layout = "contract" if self.plain else "contract, gathered,"
+        return (
+            f"{layout} {self.copies} x {self.products} x {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}"
         )
 
 
@@ -77,6 +80,11 @@ class AttendShape:
     """Of a value."""
     dtype: str
     """Of the operands, if all have one 16-bit type; else f32."""
+    gathers: bool = False
+    """Whether a key's address is itself read from a tensor, as with pages."""
+
+    def key(self, form: str) -> str:
+        return f"attend, {form}{', gathered' * self.gathers}, {self.dtype} {'+'.join(map(str, self.depths))} x {self.width}"
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,8 @@ class AttendTile:
     round_weights: bool = False
     """Whether weights are rounded to the values' type, for matrix units."""
     stage_queries: bool = True
+    late_mass: bool = False
+    """Whether weights are added up across the keys' lanes only at the end of a chunk."""
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -120,7 +130,6 @@ class ScanTile:
     inner: Axis
     columns: Axis
     threads: int
-    stages: int = 1
 
 
 class Tiler(Protocol):

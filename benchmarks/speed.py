@@ -1,0 +1,108 @@
+"""Times the library's kernels beside PyTorch's on a CUDA GPU. `report.py` makes the manual's tables of the result.
+
+python benchmarks/speed.py results.json [-k REGEX] [-b BACKEND]...
+"""
+
+import json
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import timing
+import torch
+from peers import peers_of
+from workloads import OTHERS, WORKLOADS, Workload
+
+import deg
+
+Tensors = dict[str, torch.Tensor]
+
+
+def time_in_torch(call: Callable[..., Any], sets: list[Tensors], calls: int) -> float:
+    call(**sets[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for number in range(calls):
+            call(**sets[number % len(sets)])
+    return timing.microseconds_a_call(graph.replay, torch.cuda.synchronize, calls)
+
+
+def ceilings() -> tuple[float, float]:
+    """Bytes and floating-point operations a microsecond: of a large copy, and of a large product in cuBLAS."""
+    a, b = (torch.randn(8192, 65536, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    copy = time_in_torch(lambda: torch.neg(a, out=b), [{}], 8)
+    square = a[:, :8192].contiguous()
+    return 2 * a.nbytes / copy, 2 * 8192**3 / time_in_torch(lambda: square @ square.T, [{}], 4)
+
+
+def torch_sets(work: Workload) -> list[Tensors]:
+    spec, first = deg.ops[work.kernel].spec, {}
+    for name, (shape, dtype) in work.tensors(spec).items():
+        if name in work.integers:
+            first[name] = torch.tensor(work.integers[name], dtype=torch.int32, device="cuda")
+        else:
+            noise = torch.from_numpy(timing.noise_for(name, shape, len(first))).cuda()
+            noise = noise.bfloat16() if dtype == "half" else noise
+            first[name] = noise.repeat(-(-torch.Size(shape).numel() // len(noise)))[: torch.Size(shape).numel()].view(
+                shape
+            )
+    return [{name: tensor.clone() for name, tensor in first.items()} for _ in range(timing.sets_for(work))]
+
+
+def measure(work: Workload, backends: tuple[str, ...]) -> dict[str, float]:
+    kernel, sets = deg.ops[work.kernel], torch_sets(work)
+    calls = timing.calls_for(work, len(sets))
+    times = {}
+    for name, peer in peers_of(work).items():
+        try:
+            times[name] = time_in_torch(peer, sets, calls)
+        except RuntimeError as refusal:
+            click.echo(f"{work.name}: {name} did not run: {refusal}", err=True)
+    for backend in backends:
+        if backend == "triton":
+            times[backend] = time_in_torch(partial(kernel, **work.scalars), sets, calls)
+            continue
+        device = deg.device(backend)
+        graph = timing.record(kernel, work, device, timing.make_arguments(work, device, "f16"), calls)
+        times[backend] = timing.microseconds_a_call(graph.replay, device.synchronize, calls, runs=3)
+    return times
+
+
+def host_microseconds(work: Workload) -> float:
+    """The host's time for one eager call that allocates its output, with the queue kept short."""
+    kernel = deg.ops[work.kernel]
+    inputs = [tensor for name, tensor in torch_sets(work)[0].items() if kernel.spec.parameters[name].kind != "out"]
+    times = []
+    for _ in range(11):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            kernel(*inputs)
+        times.append((time.perf_counter() - start) * 1e4)
+    return sorted(times)[5]
+
+
+@click.command(help=__doc__)
+@click.argument("output", type=click.Path(path_type=Path))
+@click.option("-k", "pattern", default="", help="Only the workloads whose names match.")
+@click.option("-b", "backends", multiple=True, default=("triton", "vulkan", "webgpu"))
+def main(output: Path, pattern: str, backends: tuple[str, ...]) -> None:
+    bandwidth, rate = ceilings()
+    results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "bandwidth": bandwidth, "rate": rate}
+    results |= {"times": {}, "host": {}}
+    for work in (one for one in (*WORKLOADS, *OTHERS) if re.search(pattern, one.name)):
+        floor = max(work.traffic(deg.ops[work.kernel].spec) / bandwidth, work.flops / rate)
+        times = {"floor": floor} | measure(work, backends)
+        results["times"][work.name] = {name: round(value, 1) for name, value in times.items()}
+        if "triton" in backends and re.search("norm 8x4096|linear M(1|128) N4096|B1 N32768|B64 T1$", work.name):
+            results["host"][work.name] = round(host_microseconds(work), 1)
+        click.echo(f"{work.name}: {results['times'][work.name]} {results['host'].get(work.name, '')}")
+        output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

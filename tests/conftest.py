@@ -18,6 +18,7 @@ def pytest_configure(config):
     os.environ.pop("DEG_BACKEND", None)
     if not hasattr(config, "workerinput"):  # parallel workers share the first process's folder
         folder = os.environ["DEG_CACHE_DIR"] = tempfile.mkdtemp(prefix="deg-tests-")
+        os.environ["DEG_TUNING_DIR"] = os.path.join(folder, "tuning")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

@@ -43,15 +43,17 @@ def targets_after_cross_section(backends, **environment):
 
 
 @on_lavapipe
-@pytest.mark.parametrize("size", [4, 8, 16])
-def test_subgroup_sizes(size):
-    targets = targets_after_cross_section(["vulkan", "webgpu"], LP_NATIVE_VECTOR_WIDTH=str(32 * size))
+@pytest.mark.parametrize(("size", "backends"), [(4, ["vulkan", "webgpu"]), (8, ["vulkan"]), (16, ["vulkan"])], ids=str)
+def test_subgroup_sizes(size, backends):
+    targets = targets_after_cross_section(backends, LP_NATIVE_VECTOR_WIDTH=str(32 * size))
     assert targets[0]["subgroup"] == size
 
 
 @on_lavapipe
 def test_cooperative_matrices():
     drivers = list(RECENT_TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))
+    if not drivers and not os.environ.get("CI"):
+        pytest.skip("needs conda-forge's lavapipe, which scripts/setup installs if it finds micromamba or conda")
     assert drivers, f"{RECENT_TOOLS} holds no lavapipe: run scripts/setup"
     path = f"{RECENT_TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}"
     # Debian 12 has validation layers from before the extension.

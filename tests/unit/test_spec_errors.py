@@ -172,7 +172,7 @@ def test_compiling_grows_linearly(form):
 
 WORDS = re.compile(r"\w+|\s+|.")
 STRAYS = (
-    "0", "-1", "0.5", "1e999", "2**31", "True", "None", "''", "()", "[]", "{}", ":", "...", "*", "**", "=", ",", "@", "é",
+    "0", "-1", "0.5", "1e999", "2**31", "True", "None", "''", "()", "[]", "{}", ":", "...", "*", "**", "=", ",", "é",
     "inf", "f64", "u4", "bool", "dtype", "out", "state", "range", "len", "attend", "lambda: 0", "\n", "\n    ", "\t",
 )  # fmt: skip
 

@@ -91,6 +91,8 @@ def transformers_step(compiled: bool, work: Workload) -> tuple[Step, str]:
         cache = transformers.StaticCache(config=config, max_cache_len=work.prompt + WARM_STEPS + work.steps)
     else:
         cache = transformers.DynamicCache(config=config)
+        # cuDNN's attention makes a plan for each new length, which with a growing cache is every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     prompt = torch.tensor([work.tokens()] * work.forks, device=place)
     model(prompt[:, :-1], past_key_values=cache, logits_to_keep=1)
     tokens, position = prompt[:, -1:].clone(), torch.full((1, 1), work.prompt - 1, device=place)

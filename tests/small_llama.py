@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 CHAT = "<|im_start|>user\n{{ messages[0]['content'] }}<|im_end|>\n"
 
 
-def save_small_llama(folder, dtype="float32", **sizes):
-    """Gives the model in f32, with its weights rounded as they were saved."""
+def save_small_llama(folder, **sizes):
+    """Gives the model, in f32."""
     import torch
     import transformers
 
@@ -24,15 +24,12 @@ def save_small_llama(folder, dtype="float32", **sizes):
 
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=64, num_hidden_layers=2, max_position_embeddings=64, eos_token_id=1, rope_theta=300.0, **sizes
+        vocab_size=64, max_position_embeddings=64, eos_token_id=1, rope_theta=300.0, **sizes
     )
     model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
     for weight in model.parameters():
         weight.normal_(1, 0.2) if weight.ndim == 1 else weight.normal_(0, weight.shape[1] ** -0.5)
-        weight.copy_(weight.to(getattr(torch, dtype)))
-    model.save_pretrained(
-        folder, state_dict={name: weight.to(getattr(torch, dtype)) for name, weight in model.state_dict().items()}
-    )
+    model.save_pretrained(folder)
     return model
 
 

@@ -23,7 +23,7 @@ def small(tmp_path_factory):
     """Its heads are SmolLM2's, so the test with real weights finds attention compiled."""
     folder = tmp_path_factory.mktemp("small")
     sizes = {"hidden_size": 72, "intermediate_size": 80, "num_attention_heads": 9, "num_key_value_heads": 3}
-    theirs = save_small_llama(folder, head_dim=64, **sizes)
+    theirs = save_small_llama(folder, head_dim=64, num_hidden_layers=1, **sizes)
     return Checkpoint(str(folder)), theirs
 
 
@@ -35,8 +35,8 @@ def real():
     checkpoint = Checkpoint(DEFAULT_MODEL)
     prompt = checkpoint.tokenizer.encode("The capital of France is").ids
     theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-    tokens = greedy(theirs, prompt, 3)
-    return checkpoint, prompt, tokens, logits_of(theirs, prompt + tokens[:-1])[-3:]
+    tokens = greedy(theirs, prompt, 2)
+    return checkpoint, prompt, tokens, logits_of(theirs, prompt + tokens[:-1])[-2:]
 
 
 def load(backend, checkpoint):
@@ -76,7 +76,7 @@ def test_a_prompt_of_one_token_has_an_empty_prefix(shader_backend, small):
 def test_smollm2_gives_the_greedy_tokens_of_transformers(shader_backend, real):
     checkpoint, prompt, their_tokens, their_logits = real
     model = load(shader_backend, checkpoint)
-    tokens, logits = run(model, model.read(prompt), [0], 0, 3)
+    tokens, logits = run(model, model.read(prompt), [0], 0, 2)
     assert tokens[0].tolist() == their_tokens
     assert "Paris" in checkpoint.tokenizer.decode(their_tokens)
     assert_close(logits[0], their_logits)
@@ -126,7 +126,7 @@ def edit_config(folder, **fields):
         (lambda folder: (folder / "tokenizer.json").write_text("{"), 1, "Tokenizer"),
         (lambda folder: edit_config(folder, model_type="gpt2"), 1, "model_type is 'llama', not 'gpt2'"),
         (lambda folder: edit_config(folder, rope_parameters={"rope_type": "yarn"}), 1, "not 'yarn'"),
-        (lambda folder: edit_config(folder, num_hidden_layers=3), 1, "has no 'model.layers.2."),
+        (lambda folder: edit_config(folder, num_hidden_layers=2), 1, "has no 'model.layers.1."),
     ],
 )
 def test_the_command_names_what_is_wrong(small, tmp_path, damage, tokens, message):

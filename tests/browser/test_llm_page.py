@@ -24,7 +24,7 @@ def site(tmp_path_factory):
     """Its folder, the checkpoint, and transformers' model."""
     folder = tmp_path_factory.mktemp("llm")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    theirs = save_small_llama(folder / "small", **sizes)
+    theirs = save_small_llama(folder / "small", num_hidden_layers=2, **sizes)
     build_page.main(["--model", str(folder / "small"), "-o", str(folder / "site")], standalone_mode=False)
     return folder / "site", Checkpoint(str(folder / "small")), theirs
 

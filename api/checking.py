@@ -171,9 +171,7 @@ class Trial:
         alone = run(self.kernel, self.spec, batch_row(self.spec, self.arguments, row), backend)
         among = batch_row(self.spec, batched, row)
         names = [
-            name
-            for name in batched
-            if self.spec.batch in map(host.name_of, host.inputs(self.spec.parameters[name].shape))
+            name for name in batched if size(self.spec.batch or "") in host.inputs(self.spec.parameters[name].shape)
         ]
         return {name: (alone[name], among[name]) for name in names}
 

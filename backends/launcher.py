@@ -68,8 +68,10 @@ def function_name(spec: Spec) -> str:
 
 
 def render(spec: Spec, variants: Sequence[Json], command: str) -> str:
-    """Each variant is a manifest entry with a `label`. Its dispatches give up their `source` and get a `function`."""
-    namer, helpers, functions, plans = Namer(), {}, {}, []
+    """Each variant is a manifest entry with a `label` and a `tag`. Each dispatch's `source` is moved out of it."""
+    namer, plans = Namer(), []
+    helpers: dict[str, None] = {}
+    functions: dict[str, tuple[str, str]] = {}  # for each text, its name there and its name in this module
     for variant in variants:
         tag = identifier(variant["tag"])
         plans.append(variant | {"plan": "_" + namer.local(f"plan_{tag}")})

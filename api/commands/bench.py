@@ -18,7 +18,7 @@ from deg.compiler.errors import Error, UnsupportedError
 from deg.compiler.spec import Case, Spec
 from deg.runtime.device import Device
 from deg.runtime.plans import program_of
-from deg.samples import arguments_for, describe
+from deg.samples import Arguments, arguments_for, describe
 
 _REPLAY_SECONDS = 0.01  # long enough to hide the cost of one submission and one wait
 _MOST_CALLS = 500
@@ -43,7 +43,7 @@ def bench(paths: tuple[Path, ...], backends: tuple[str, ...], patterns: tuple[st
             if runs:
                 cases.setdefault(f"{spec.name}({describe(case)})", (spec, case))
             else:
-                click.echo(f"{spec.name}({describe(case)}) is left out: its tensors' values need other sizes", err=True)
+                click.echo(f"{spec.name}({describe(case)}) is left out: the case cannot take these sizes", err=True)
     tasks = [(label, name) for name in backends_to_use(backends) for label in cases]
     rows, failed = [], not tasks
     for label, name in common.with_progress(tasks, len(tasks), "Timing"):
@@ -62,7 +62,7 @@ def bench(paths: tuple[Path, ...], backends: tuple[str, ...], patterns: tuple[st
 def _figures(spec: Spec, case: Case, device: Device) -> list[str]:
     program = program_of(spec, variant_of(spec, case))
     arguments = arguments_for(spec, case, program=program)
-    placed = arguments | {name: device.array(arguments[name]) for name in program.tensors}
+    placed: Arguments = arguments | {name: device.array(arguments[name]) for name in program.tensors}
     kernel = deg.Kernel(spec)
     seconds = seconds_per_call(lambda: kernel(**placed), device)
     cost = cost_of(program, arguments, scalar_values(spec, case.sizes | case.scalars))

@@ -38,6 +38,8 @@ def run_command(command: click.Command) -> None:
         command(prog_name=command.name)
     except Error as error:
         sys.exit(str(error))
+    except MemoryError as error:
+        sys.exit(f"out of memory: {error}")
     except OSError as error:
         sys.exit(f"{error.filename or command.name}: {error.strerror or error}")
 

@@ -40,7 +40,8 @@ def _cases(spec: Spec, program: Program) -> Iterator[Case]:
         for case in spec.cases
         if (other := variant_of(spec, case)).sizes == variant.sizes and other.types == variant.types
     ]
-    settings: Settings = {name: [value] for name, value in (*variant.sizes, *variant.types)}
+    settings: Settings = {name: [size] for name, size in variant.sizes}
+    settings |= {name: [dtype] for name, dtype in variant.types}
     for case in own or [case for case, runs in cases_with(spec, settings) if runs][:1]:
         values = scalar_values(spec, case.sizes | case.scalars)
         if all(values[name] % 8 == 0 for name in variant.even) and all(

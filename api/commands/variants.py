@@ -158,7 +158,6 @@ def _blank_cases(spec: Spec) -> list[Case]:
 
 def _values_fit(spec: Spec, case: Case) -> bool:
     values = scalar_values(spec, case.sizes | case.scalars)
-    return all(
-        np.size(given) == math.prod(host.evaluate(extent, values) for extent in spec.parameters[name].shape)
-        for name, given in case.tensors.items()
-    )
+    shapes = {name: [host.evaluate(extent, values) for extent in one.shape] for name, one in spec.parameters.items()}
+    possible = all(extent >= 0 for shape in shapes.values() for extent in shape)
+    return possible and all(np.size(given) == math.prod(shapes[name]) for name, given in case.tensors.items())

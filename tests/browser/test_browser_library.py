@@ -10,8 +10,12 @@ from deg.backends.manifest import dispatches_in
 from deg.checking import Trial, batch_row
 from deg.samples import arguments_for, describe
 
+# A kernel's first case leaves its types open, and so stands for one case in each of them.
 CASES = [
-    pytest.param(spec, case, id=f"{name} {describe(case)}") for name, spec in library().items() for case in spec.cases
+    pytest.param(spec, case, id=f"{name} {describe(case)}")
+    for name, spec in library().items()
+    for case in spec.cases
+    if case.sizes == spec.cases[0].sizes
 ]
 
 

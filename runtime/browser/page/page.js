@@ -87,7 +87,8 @@ function showKernel(kernels, manifest) {
   const { name, spec } = selected(kernels);
   const { doc, variants } = manifest.kernels[name];
   byId("name").textContent = name;
-  byId("doc").textContent = doc.replace(/(?<!\n)\n(?!\n)/g, " ");
+  const parts = doc.replace(/(?<!\n)\n(?!\n)/g, " ").split("`");
+  byId("doc").replaceChildren(...parts.map((text, place) => (place % 2 ? element("code", text) : text)));
   byId("spec").textContent = spec;
   const options = variants.flatMap(({ label, steps }) => {
     return optionsFor(steps).map((option) => Object.assign(option, { text: `${label} · ${option.text}` }));

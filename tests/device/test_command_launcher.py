@@ -1,0 +1,136 @@
+"""Generated Triton modules, run on the GPU or else in Triton's interpreter."""
+
+import ast
+import importlib.util
+import json
+import math
+import sys
+
+import numpy as np
+import pytest
+import torch
+from host_samples import host_samples
+from support import SPECS, has_gpu, library
+
+import deg
+from deg.backends import launcher
+from deg.checking import Trial
+from deg.commands.compile import compile_specs
+
+DEVICE = "cuda" if has_gpu() else "cpu"
+
+OWN = '''
+@kernel(batch=R)
+@case(R=2, C=4, T=f32)
+@case(R=2, C=6, T=f16, W=f16)
+def affine(x: T[*R, C], w: W[C] = 2, shift: f32 = C / 4, *, y: out(T[*R, C], reuses=x), top: out(f32[*R]) = None):
+    """Quotes " and \\\\ stay \\"\\"\\" text.
+
+    So do {{ braces }}."""
+    assert shift < 100
+    y[r, c] = x[r, c] * w[c] + shift
+    top[r] = max(x[r, c] for c in C)
+
+@kernel(batch=B, dynamic=[L])
+@case(B=2, L=3)
+def torch(tl: f32[B, L], größe: i32[B + 1], *, v: out(f32[B, L])):
+    s: state(f32[B])
+    for t in L:
+        s[b] = s[B - 1 - b] + tl[b, t] * größe[b + 1]
+        v[b, t] = s[b]
+'''
+
+
+def generated(folder, *arguments):
+    """Builds, and gives each kernel's function by name."""
+    compile_specs.main([*map(str, arguments), "-b", "triton", "-o", str(folder), "-j1"], standalone_mode=False)
+    functions = {}
+    for name, entry in json.loads((folder / "triton/manifest.json").read_text())["kernels"].items():
+        path = folder / "triton" / entry["module"]
+        imports = [
+            one for one in ast.walk(ast.parse(path.read_bytes())) if isinstance(one, ast.Import | ast.ImportFrom)
+        ]
+        packages = {alias.name.partition(".")[0] for one in imports for alias in one.names}
+        assert packages - sys.stdlib_module_names == {"torch", "triton"}
+        found = importlib.util.spec_from_file_location(f"generated_{path.stem}", path)
+        module = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+        functions[name] = getattr(module, entry["function"])
+    return functions
+
+
+@pytest.fixture(scope="module")
+def functions(tmp_path_factory):
+    return generated(tmp_path_factory.mktemp("library"), SPECS, "--set", "T=f32")
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    (folder / "own.deg").write_text(OWN, encoding="utf-8")
+    return generated(folder, folder / "own.deg")
+
+
+def counting(*shape, dtype=torch.float32):
+    return torch.arange(math.prod(shape), dtype=dtype, device=DEVICE).reshape(shape)
+
+
+@pytest.mark.parametrize("name", library())
+def test_a_library_kernel_matches_the_reference(functions, name):
+    spec = library()[name]
+    trial = Trial(deg.Kernel(spec), spec, spec.cases[0])
+    tensors = {one: torch.tensor(trial.arguments[one], device=DEVICE) for one in trial.program.tensors}
+    functions[name](**trial.arguments | tensors)
+    trial.error_of({one: tensors[one].cpu().numpy() for one in trial.expected})
+
+
+def test_defaults_optional_tensors_and_views(own):
+    affine = own["affine"]
+    assert " ".join(affine.__doc__.split()) == 'Quotes " and \\ stay """ text. So do {{ braces }}.'
+    y, top = affine(counting(2, 1, 4), top=True)
+    assert torch.equal(y, 2 * counting(2, 1, 4) + 1) and top.tolist() == [[3], [7]]
+    assert affine(counting(6, dtype=torch.float16), shift=0).tolist() == [0, 2, 4, 6, 8, 10]
+    assert torch.equal(affine(counting(4, 3).T, counting(5)[1:], 0), counting(4, 3).T * counting(5)[1:])
+    assert affine(counting(0, 4)).shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(np.s_[:4], np.s_[:4]), (np.s_[:4], np.s_[2:6]), (np.s_[:4], np.s_[1::2])]
+)
+def test_an_output_that_shares_memory_gets_the_out_of_place_result(own, source, target):
+    memory, want = counting(8), counting(8)
+    want[target] = 2 * want[source] + 1
+    x = memory[source]
+    own["affine"](x, y=x if source == target else memory[target])
+    assert torch.equal(memory, want)
+
+
+def test_a_plan_with_a_loop_and_scratch_under_awkward_names(own):
+    assert own["torch"](counting(2, 3), torch.ones(3, dtype=torch.int64, device=DEVICE)).tolist() == [
+        [0, 4, 6],
+        [3, 4, 9],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda: {"x": counting(2, 4), "w": counting(5)}, r"`w` should have the shape \[4\], but has \[5\]"),
+        (lambda: {"x": counting(2, 4), "y": counting(2, 4).half()}, "`y` should be f32, but is f16"),
+        (lambda: {"x": counting(4).int()}, "`x` should be f32, f16 or bf16"),
+        (lambda: {"x": [1.0]}, "`x` should be a torch tensor"),
+        (lambda: {"x": counting(4), "shift": "1"}, "`shift` should be a number"),
+        (lambda: {"x": counting(4), "shift": 100}, "it needs `shift < 100`"),
+        (lambda: {"x": counting(5)}, "deg-compile .* --add -k affine --set C=5 --set T=f32"),
+    ],
+)
+def test_a_bad_argument_is_named(own, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        own["affine"](**arguments())
+
+
+def test_every_operation_means_what_it_does_on_the_host(own):
+    trees, values, want = zip(*host_samples(), strict=True)
+    names = own["affine"].__globals__
+    got = [float(eval(launcher.python(tree), names, {"v": v})) for tree, v in zip(trees, values, strict=True)]
+    np.testing.assert_allclose(got, want, rtol=1e-12)

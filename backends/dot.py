@@ -3,9 +3,12 @@
 An operand is loaded by whichever threads make the loads wide and adjacent, unless it comes from variables, which
 stay with the threads that hold them. Each sum runs over its terms in order, so the tile changes no bit.
 
-A kernel's options: `packed` keeps 16-bit operands as they are, which halves the memory and costs an unpacking for
-each use; `prefetch=False` does not load a loop's next operands early; `turned` lays both operands out along their free axes, so
-that each step is a plain outer product.
+A kernel's options:
+
+    packed     keeps 16-bit operands as they are, which halves the memory and costs an unpacking for each use
+    turned     lays both operands out along their free axes, so that each step is a plain outer product
+    paired     has neighbouring threads share their reads of both operands (see `Threads.along`)
+    prefetch   if False, a loop's next operands are not loaded early
 """
 
 from __future__ import annotations
@@ -88,6 +91,10 @@ class Dots(Threads):
     def stored_type(self, value: Expr) -> str:
         return value.dtype if self.kernel.options.get("packed") else "f32"
 
+    def fills_runs(self, axis: Axis, per_run: int) -> bool:
+        """Whether a thread's neighbours along an axis are enough for one write. WGSL cannot write part of a run."""
+        return axis.vector >= per_run
+
     def padding(self, outer: Axis, summed: Axis) -> int:
         return outer.size * 2 if outer is summed else outer.vector
 
@@ -124,7 +131,7 @@ class Dots(Threads):
         per_run = VECTOR_BYTES // DTYPES[dtype].size
         if any(leaf.op == "var" and leaf.attr.axes for leaf in value.free):
             layout = self.layout_for(sorted([free, summed], key=lambda axis: axis.order))
-            outer, inner = (free, summed) if layout.spread(summed).vector >= 4 else (summed, free)
+            outer, inner = (free, summed) if self.fills_runs(layout.spread(summed), per_run) else (summed, free)
         elif self.kernel.options.get("turned") and not _runs_along(value, free):
             across = summed.size // 4
             down = min(free.size // 4, self.kernel.threads // across)

@@ -24,6 +24,7 @@ ATOM, PRODUCT, SUM, OTHER = range(4)
 _LEVELS = {" * ": PRODUCT, " / ": PRODUCT, " + ": SUM, " - ": SUM}
 _COMPARE = ("<", "<=", ">=", "==", "!=")
 _LONGEST_INLINE = 72
+_QUOTED = 30
 
 
 class Text(NamedTuple):
@@ -59,8 +60,14 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["comment"] = comment
+    environment.filters.update(comment=comment, excerpt=excerpt)
     return environment
+
+
+def excerpt(spec: str) -> list[str]:
+    """The first lines of a spec. Every pass quotes them, so all of a long one would make its code quadratic."""
+    lines = spec.split("\n", _QUOTED)
+    return [line[:200] for line in lines[:_QUOTED]] + ["..."] * (len(lines) > _QUOTED)
 
 
 def comment(text: str) -> str:

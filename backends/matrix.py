@@ -39,6 +39,9 @@ class Matrices(Dots):
     def stored_type(self, value: Expr) -> str:
         return value.dtype
 
+    def fills_runs(self, axis: Axis, per_run: int) -> bool:
+        return axis.vector >= per_run // 2
+
     def padding(self, outer: Axis, summed: Axis) -> int:
         return 1
 

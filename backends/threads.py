@@ -259,7 +259,7 @@ class Threads(Builder):
     def load_early(
         self, loop: Prefetch, body: list[Instruction], low: Expr, high: Expr, one: Instruction
     ) -> list[Instruction]:
-        """Loads into registers before the loop, and fills them again for the next iteration as soon as they are free."""
+        """Loads into registers before the loop, and fills them for the next iteration as soon as they are free."""
         staged = any(inner.kind == "dot" for inner in flatten(one.body))
         needs = [frozenset().union(*[arg.free for inner in flatten([line]) for arg in inner.args]) for line in body]
         head: list[Instruction] = []
@@ -284,7 +284,7 @@ class Threads(Builder):
 
 
 def _fold_registers(kind: str, terms: list[Expr]) -> Expr:
-    """Four chains, each from the left, and then a tree over them: a fixed order that leaves the hardware some overlap."""
+    """Four chains from the left, and then a tree over them: a fixed order that leaves the hardware some overlap."""
     chains = terms[:4] if len(terms) >= 16 else terms[:1]
     for place, term in enumerate(terms[len(chains) :]):
         chain = chains[place % len(chains)]

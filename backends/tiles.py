@@ -30,6 +30,3 @@ class Rules:
         """None of these may change the order of a sum. An entry of the table that is not among them is passed over."""
         self.offered[key] = list(dict.fromkeys([by_rule, *others]))
         return self.table[key] if self.table.get(key) in self.offered[key] else by_rule
-
-    def tuned(self, key, default):
-        return self.table.get(key, default)

@@ -9,8 +9,9 @@ from deg.backends.code import TritonFunction, Window
 from deg.backends.early import load_early
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
 from deg.compiler import host
+from deg.compiler.algebra import apply, terms
 from deg.compiler.dtypes import DTYPES, FLOATS
-from deg.compiler.expr import Expr, const, static, walk
+from deg.compiler.expr import Expr, const, node, replace, static, walk
 from deg.compiler.ir import VECTOR_BYTES, Tensor
 from deg.compiler.plan import Plan
 from deg.compiler.tile import Axis, Instruction, Kernel, axes_of, expressions
@@ -20,8 +21,9 @@ TYPES = {
     "i32": "tl.int32", "i8": "tl.int8", "u8": "tl.uint8", "bool": "tl.int1",
 }  # fmt: skip
 
+_SAME_NAME = ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")
 OPERATIONS = {
-    **{name: f"tl.{name}({{0}})" for name in ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")},
+    **{name: f"tl.{name}({{0}})" for name in _SAME_NAME},
     **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round")},
     **{name: f"deg_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
     "sqrt": "tl.sqrt_rn({0})", "sqrt.f64": "tl.sqrt({0})", "div": "tl.div_rn({0}, {1})", "div.f64": " / ",
@@ -115,6 +117,12 @@ class _Triton(Listing):
                 return Text(self.lanes[value])
             case "convert", (source,):
                 return Text(self.convert(self.text(source).code, source.dtype, value.dtype))
+            case "fetch", _ if coarse := _without_repeats(value):
+                fetch, times = coarse
+                lane = axes_of(fetch)[-1].lane
+                self.lanes[lane] = self.namer.local(f"along_{lane.attr.name}")
+                wider = f"{self.text(fetch).code}[{':, ' * len(axes)}None], {[*(one.size for one in axes_of(fetch)), times]}"
+                return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
             case "fetch", (offset, mask):
                 masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other=0"
                 masked = masked.replace("other=0", "other=0.0") if value.dtype in FLOATS else masked
@@ -180,6 +188,28 @@ class _Triton(Listing):
             if one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
                 line.args.append("flatten=True")
         return line
+
+
+def _without_repeats(fetch: Expr) -> tuple[Expr, int] | None:
+    """For a fetch at `k // 2` or the like along its last axis: one of each element, and how often each is repeated.
+
+    Triton would load these one at a time. Packed weights and their scales are read so.
+    """
+    if not (axes := axes_of(fetch)):
+        return None
+    (offset, mask), last = fetch.args, axes[-1]
+    along = [term for term in terms(offset)[0] if last.lane in term.free] if offset.dtype == "i32" else []
+    if len(along) != 1 or along[0].op != "quot":
+        return None
+    start, times = along[0].args[0] - last.lane, static(along[0].args[1])
+    if not times or axes_of(start) or start.multiple % times or times >= last.size:
+        return None
+    lane = Axis(f"{last.name}_by_{times}", last.size // times, last.order).lane
+    fewer = {along[0]: apply("quot", start, times) + lane}
+    masks = {replace(mask, fewer | {last.lane: lane * times + place}) for place in (0, 1, times - 1)}
+    return (
+        (node("fetch", fetch.dtype, (replace(offset, fewer), *masks), fetch.attr), times) if len(masks) == 1 else None
+    )
 
 
 def _literal(value: Expr) -> str:

@@ -61,6 +61,9 @@ class TritonTiles(Rules):
         if shape.urgent:
             lanes = min(power_of_two(width), 128)
             return RowsTile(Axis("row", 128 // lanes, 0), Axis("column", lanes, 3), 32)
+        if shape.down:
+            lanes = min(power_of_two(width), 64)
+            return RowsTile(Axis("row", min(4096 // lanes, 512), 0), Axis("column", lanes, 3), 256)
         if shape.reduces:
             lanes = power_of_two(width) if width <= _LONGEST_ROW else 4096
             elements, warps = max(lanes, 2048), clamp(lanes // 512, 4, 16)
@@ -163,16 +166,15 @@ class TritonTiles(Rules):
             threads = 2 * rows if half else 128
             # Triton shares the stages out between reading an address and reading from it.
             stages = 2 * stages - 1 if shape.gathers and self.hopper else stages
-            return AttendTile(None, *axes, Axis("column", columns, 3), threads, stages, round_weights=True)
+            return AttendTile(*axes, Axis("column", columns, 3), threads, stages, round_weights=True)
 
         if not (self.hopper and half and rows == 64):
-            return AttendTiles(_SPLIT, (tile(rows, 2),), tile(rows, 2), 4)
+            return AttendTiles(_SPLIT, ((None, tile(rows, 2)),), tile(rows, 2), 4)
         serial = [(count, stages) for count in (128, 64) for stages in (3, 2, 4) if fits(count, min(width, 128), 2)]
         # The parallel form holds one total, not two, so it has the registers for wider values.
-        parallel = tile(
-            *self.choose(shape.key("parallel"), (64, 3), [(64, 2), (64, 4)]), widest=256 if sum(depths) <= 256 else 128
-        )
-        return AttendTiles(_SPLIT, (parallel,), tile(*self.choose(shape.key("serial"), serial[0], serial)), 12)
+        (stages,) = self.choose(shape.key("parallel"), (3,), [(2,), (4,)])
+        parallel = tile(64, stages, 256 if sum(depths) <= 256 else 128)
+        return AttendTiles(_SPLIT, ((None, parallel),), tile(*self.choose(shape.key("serial"), serial[0], serial)), 12)
 
     def scan(self, shape: ScanShape) -> ScanTile:
         inner = power_of_two(shape.inner)

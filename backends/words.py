@@ -96,9 +96,10 @@ class Codec:
     def word(self, values: Sequence[Expr]) -> Expr:
         """The word that holds these neighbours."""
         dtype, step = values[0].dtype, 32 // len(values)
-        if (whole := self.origins.get(values[0])) and whole.op != "shift_down":
-            if all(value is self.decode(dtype, whole, const(step * place)) for place, value in enumerate(values)):
-                return whole
+        whole = self.origins.get(values[0])
+        parts = [self.decode(dtype, whole, const(step * place)) for place in range(len(values))] if whole else []
+        if whole and whole.op != "shift_down" and parts == list(values):
+            return whole
         if dtype in HALVES and not any(value in self.origins for value in values):
             return node(f"pack_{dtype}", "u32", tuple(map(_unrounded, values)))
         total = self.bits(values[0])

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from deg.compiler import host
-from deg.compiler.algebra import from_terms, maximum, minimum, product, terms
+from deg.compiler.algebra import Terms, maximum, minimum, product, terms
+from deg.compiler.dtypes import I32_MIN
 from deg.compiler.expr import Expr, const, static, walk
 from deg.compiler.ir import loads_in
 
@@ -11,34 +12,49 @@ Ranges = Mapping[Expr, tuple[Expr, Expr]]
 """For each index, its low end and its (exclusive) high end."""
 
 
-def never_negative(value: Expr, ranges: Ranges, effort: int = 8) -> bool:
-    """Proves `value >= 0`, by putting a bound in the place of one term after another."""
-    found, constant = terms(value)
+def never_negative(value: Expr, ranges: Ranges) -> bool:
+    """Proves `value >= 0` of the true integer, before any wrapping."""
+    return _prove(*terms(value), ranges, effort=8)
+
+
+def _prove(found: Terms, constant: int, ranges: Ranges, effort: int) -> bool:
+    """Puts a bound in the place of one term after another, inner indices first."""
     if constant + sum(factor * (term.low if factor > 0 else term.high) for term, factor in found.items()) >= 0:
         return True
-    if effort == 0 or any(abs(factor) > 2**12 for factor in found.values()):
-        return False
-    for term in sorted(found, key=lambda one: -list(ranges).index(one) if one in ranges else 1):
-        factor = found[term]
+    for term in sorted(found, key=lambda one: -list(ranges).index(one) if one in ranges else 1) if effort else []:
+        factor, outcomes = found[term], []
         quantifier, ends = _ends(term, factor > 0, ranges)
-        if ends:
-            rest = from_terms({other: times for other, times in found.items() if other is not term}, constant)
-            return quantifier(never_negative(rest + end * factor, ranges, effort - 1) for end in ends)
+        for inside, more in map(terms, ends):
+            total = {one: times for one, times in found.items() if one is not term}
+            total |= {one: total.get(one, 0) + times * factor for one, times in inside.items()}
+            rest = {one: times for one, times in total.items() if times}
+            outcomes.append(_prove(rest, constant + more * factor, ranges, effort - 1))
+        if outcomes:
+            return quantifier(outcomes)
     return False
 
 
 def _exact(bound: Expr, lower: bool) -> Expr:
-    """A sum of data may have wrapped, so only its numeric bound can be trusted."""
-    if bound.op in ("add", "sub", "mul") and any(one.op in ("load", "scalar") for one in walk([bound])):
-        return const(bound.low if lower else bound.high)
-    return bound
+    """A sum of data, or a large multiple of an index, may have wrapped, so only its numeric bound can be trusted."""
+    if bound.op not in ("add", "sub", "mul"):
+        return bound
+    data = any(one.op in ("load", "scalar") for one in walk([bound]))
+    large = any(
+        term.free and (term.op != "index" or factor > 64 or factor < -(2**13))
+        for term, factor in terms(bound)[0].items()
+    )
+    return const(bound.low if lower else bound.high) if data or large else bound
+
+
+def _below(end: Expr) -> Expr:
+    return const(max(end.attr - 1, I32_MIN)) if end.op == "const" else end - 1
 
 
 def _ends(term: Expr, lower: bool, ranges: Ranges) -> tuple:
     """Lower or upper bounds of a term, and whether `all` of them must do or `any`."""
     match term.op, term.args:
         case "index", _ if term in ranges:
-            return any, [_exact(ranges[term][0], True) if lower else _exact(ranges[term][1], False) - 1]
+            return any, [_exact(ranges[term][0], True) if lower else _below(_exact(ranges[term][1], False))]
         case "min" | "max", ends:
             return any if (term.op == "max") == lower else all, [_exact(end, lower) for end in ends]
         case "select", (_, *ends):

@@ -14,6 +14,7 @@ from deg.compiler.algebra import convert, maximum, rebuild
 from deg.compiler.bounds import Ranges, host_limit, never_negative
 from deg.compiler.expr import BINDERS, Expr, const, index, node, replace
 from deg.compiler.ir import Domain, Store, Tensor
+from deg.compiler.long_sums import is_part
 from deg.compiler.schedules import attention_form, contract, rows
 from deg.compiler.schedules.emit import Context, operand_type, ranges_of
 
@@ -31,6 +32,10 @@ def _matrix_work(value: Expr, domain: Domain) -> tuple[str, Hashable] | None:
         return ("attend", ir.log_sum_exp(value)) if attention_form.match(value, domain) else None
     found = contract.match(value, domain)
     return found and ("contract", found[0])
+
+
+def _describe(heavy: Expr) -> str:
+    return "attention" if heavy.op == "attend" else f"{heavy.attr[0]}_over_{heavy.attr[1].attr}"
 
 
 class Cutter:
@@ -101,12 +106,12 @@ class _Visitor:
                 if limit is None or not never_negative(low, ranges):
                     return None
                 domain[one] = limit
-        return domain
+        return dict(sorted(domain.items(), key=lambda item: not is_part(item[0])))
 
     def should_cut(self, part: Expr, domain: Domain, ranges: Ranges) -> bool:
         if part in self.kept:
             return False
-        if _matrix_work(part, domain):
+        if _matrix_work(part, domain) or any(is_part(one) and one not in self.store.domain for one in part.free):
             return True
         if part.op == "attend" and all(one.args[1] - one.args[0] is const(1) for one in part.args[1:]):
             return False
@@ -126,12 +131,12 @@ class _Visitor:
         at = tuple(domain) or (const(0),)
         if key not in self.cutter.made:
             dtype = operand_type([value]) if value.dtype == "f32" else value.dtype
-            label = context.program.labels.get(value, "reduced")
+            label = context.program.labels.get(value) or _describe(next(iter(rows.outermost_heavy([value]))))
             tensor = context.new_scratch(label, dtype, [maximum(extent, 0) for extent in domain.values()])
             self.earlier += self.cutter.passes(Store(tensor, at, convert(value, dtype), domain, text=label))
             self.cutter.made[key] = tensor
             self.cutter.notes.append(
-                f"`{label}` gets a pass and scratch memory of its own, since `{self.store.tensor.name}` would compute "
-                "it many times over or without matrix units"
+                f"`{label}` gets a pass and scratch memory of its own: where it stands, it would be computed many "
+                "times over, without matrix units, or by too few workgroups"
             )
         return self.cutter.made[key].read(at)

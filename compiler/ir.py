@@ -192,7 +192,7 @@ def attend(base: Expr, segments: Sequence[Expr]) -> Expr:
 def log_sum_exp(attention: Expr) -> Expr:
     """The log-sum-exp of an attend's scores."""
     base, *segments = attention.args
-    bare = [segment(part.attr[1], *part.args[:3], const(0, attention.dtype)) for part in segments]
+    bare = [node("segment", part.dtype, (*part.args[:3], const(0, part.dtype)), part.attr) for part in segments]
     return node("attend", attention.dtype, (base, *bare), "lse")
 
 

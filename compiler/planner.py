@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from deg.compiler import ir, packing
+from deg.compiler import ir, long_sums, packing
 from deg.compiler.cut import Cutter, Pass
-from deg.compiler.expr import Expr, deep_recursion, node, replace, size
+from deg.compiler.expr import Expr, const, deep_recursion, node, replace, size
 from deg.compiler.ir import Loop, Program, Statement, Store, Tensor
 from deg.compiler.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.schedules import attend, attention_form, contract, rows, scan
@@ -112,19 +112,33 @@ class _Planner:
             if is_loop:
                 steps += [self.repeat(loop) for loop in run if isinstance(loop, Loop)]
                 continue
-            cutter = Cutter(self.context, self.notes)
-            fused: list[Pass] = []
-            for store in ir.stores_in(run):
-                if not store.tensor.is_argument:
-                    self.context.scratch.setdefault(store.tensor.name, store.tensor)
-                for new in cutter.passes(store):
-                    if fused and _fuses(fused[-1], new):
-                        fused[-1] = dataclasses.replace(new, stores=fused[-1].stores + new.stores)
-                    else:
-                        fused.append(new)
-            for is_rows, group in itertools.groupby(fused, lambda one: one.schedule == "rows"):
-                made = [step for one in group for step in self.one_pass(one)]
-                steps += packing.together(kernels_in(made), self.context) if is_rows else made
+            stores = list(ir.stores_in(run))
+            extents = long_sums.long_extents(stores)
+            short, written = long_sums.is_short(extents), set(self.written)
+            whole = self.straight(stores) if short is not const(False) else []
+            if short is const(True):
+                steps += whole
+                continue
+            self.written = written
+            parted = self.straight([long_sums.in_parts(store, extents) for store in stores])
+            steps += [Branch(((short, tuple(whole)), (const(True), tuple(parted))))] if whole else parted
+        return steps
+
+    def straight(self, stores: Sequence[Store]) -> list[Step]:
+        cutter = Cutter(self.context, self.notes)
+        fused: list[Pass] = []
+        for store in stores:
+            if not store.tensor.is_argument:
+                self.context.scratch.setdefault(store.tensor.name, store.tensor)
+            for new in cutter.passes(store):
+                if fused and _fuses(fused[-1], new):
+                    fused[-1] = dataclasses.replace(new, stores=fused[-1].stores + new.stores)
+                else:
+                    fused.append(new)
+        steps: list[Step] = []
+        for is_rows, group in itertools.groupby(fused, lambda one: one.schedule == "rows"):
+            made = [step for one in group for step in self.one_pass(one)]
+            steps += packing.together(kernels_in(made), self.context) if is_rows else made
         return steps
 
     def repeat(self, loop: Loop) -> Repeat:

@@ -226,7 +226,7 @@ def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
 
 
 def _steady_fetches(loop: Instruction) -> list[Expr]:
-    """The fetches that give the same in every iteration, but for the matrices of a `dot`, which may be too large to hold."""
+    """The fetches that are the same in every iteration, but for a `dot`'s matrices, which may be too large to hold."""
     inside = list(flatten([loop]))
     changing = {one.target for one in inside}
     matrices = set(walk(arg for one in inside if one.kind in ("dot", "stage") for arg in one.args))

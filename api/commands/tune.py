@@ -45,7 +45,10 @@ def tune(paths: tuple[Path, ...], backends: tuple[str, ...], patterns: tuple[str
     specs = common.with_cases(common.choose(common.specs_in(paths), patterns))
     settings = read_settings(sets, specs)
     cases = {
-        f"{spec.name}({describe(case)})": (spec, case) for spec in specs for case, runs in cases_with(spec, settings) if runs
+        f"{spec.name}({describe(case)})": (spec, case)
+        for spec in specs
+        for case, runs in cases_with(spec, settings)
+        if runs
     }
     names = [name for name in backends_to_use(backends) if name != "reference"]
     if not names:
@@ -61,7 +64,9 @@ def tune(paths: tuple[Path, ...], backends: tuple[str, ...], patterns: tuple[str
             except UnsupportedError as refusal:
                 click.echo(f"{label} on {name}: {refusal}", err=True)
     common.print_table(["choice", "backend", "tile", "µs by rule", "µs tuned", "other bits"], rows, numbers_from=3)
-    click.echo("\n".join(f"Stored in {path}" for path in paths_written.values()) or "These cases have no tile to choose.")
+    click.echo(
+        "\n".join(f"Stored in {path}" for path in paths_written.values()) or "These cases have no tile to choose."
+    )
 
 
 class Search:
@@ -122,9 +127,15 @@ class Search:
             tensors = self.program.tensors
             size = max(sum(first[name].nbytes for name in tensors), 1)
             results = max(sum(first[name].size for name, one in tensors.items() if one.role != "in"), 1)
-            count = min(max(int(_CACHE_BYTES / size), _COMPARED // results) + 1, 2 if self.device.software else _MOST_SETS)
+            count = min(
+                max(int(_CACHE_BYTES / size), _COMPARED // results) + 1, 2 if self.device.software else _MOST_SETS
+            )
             for turn in range(count):
                 # Turning the floats round gives every set results of its own, for less than drawing them anew.
-                turned = {name: np.roll(first[name], turn * n) for n, name in enumerate(tensors) if tensors[name].dtype in FLOATS}
+                turned = {
+                    name: np.roll(first[name], turn * n)
+                    for n, name in enumerate(tensors)
+                    if tensors[name].dtype in FLOATS
+                }
                 self.sets.append(first | {name: self.device.array(turned.get(name, first[name])) for name in tensors})
         return self.sets

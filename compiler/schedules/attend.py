@@ -18,7 +18,7 @@ from functools import reduce
 from deg.compiler import algebra, ir
 from deg.compiler.algebra import all_of, apply, ceil_div, convert, equal, maximum, minimum, select
 from deg.compiler.bounds import capacity, host_limit, never_negative
-from deg.compiler.dtypes import I32_MAX
+from deg.compiler.dtypes import I32_MAX, I32_MIN
 from deg.compiler.expr import Expr, const, static
 from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Domain, Store, Tensor
@@ -84,15 +84,15 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
 
     sharing = [extent_of({n: extent for n, extent in attention.rows.items() if n not in one.own}) for one in ranged]
     choices = [
-        [(tile, emitter(tile).parallel(one, slots, first, end - first)) for tile in tiles.parallel]
+        [emitter(tile).parallel(one, slots, first, end - first) for _, tile in tiles.parallel]
         for one, first, end in zip(ranged, starts, starts[1:], strict=False)
     ]
-    partial: list[Step] = [
-        Branch(tuple((const(True) if t.most_rows is None else count <= t.most_rows, (kernel,)) for t, kernel in pairs))
-        for count, pairs in zip(sharing, choices, strict=True)
-    ]
+    partial: list[Step] = []
+    for count, kernels in zip(sharing, choices, strict=True):
+        guards = [const(True) if most is None else count <= most for most, _ in tiles.parallel]
+        partial.append(Branch(tuple((guard, (kernel,)) for guard, kernel in zip(guards, kernels, strict=True))))
     if len(tiles.parallel) == 1:
-        partial = [side_by_side([pairs[0][1] for pairs in choices])]
+        partial = [side_by_side([kernels[0] for kernels in choices])]
     merge = emitter(tiles.serial).merge(stores, slots, tiles.merged_at_once)
     serial = emitter(tiles.serial).serial(stores, ranged)
 
@@ -162,11 +162,13 @@ class _Attend(Emitter):
         self.stage_queries(segments)
         for segment in segments:
             span = capacity(segment.node, ranges_of(self.attention.rows))
-            with self.rounds(segment, own) as this:
-                with self.loop("chunk", self.floor(this.first, self.chunk), this.end, self.chunk, span) as chunk:
-                    state = State.empty(self, "", self.row_axis, self.column_axis)
-                    self.blocks_of(segment, this, state, chunk, chunk + self.chunk, span and minimum(span, self.chunk))
-                    merged.merge(self, state, self.log2_base)
+            with (
+                self.rounds(segment, own) as this,
+                self.loop("chunk", self.floor(this.first, self.chunk), this.end, self.chunk, span) as chunk,
+            ):
+                state = State.empty(self, "", self.row_axis, self.column_axis)
+                self.blocks_of(segment, this, state, chunk, chunk + self.chunk, span and minimum(span, self.chunk))
+                merged.merge(self, state, self.log2_base)
         self.conclude(stores, merged)
         return self.done(groups, f"chunks of {self.chunk} keys in turn")
 
@@ -283,7 +285,10 @@ class _Attend(Emitter):
         with self.loop("block", first, end, keys.size, span, prefetch=True) as block:
             key = self.named(segment.key.attr, block + keys.lane)
             inside = self.named("key_ok", (key >= this.first) & (key < this.end))
-            place = Place(key, inside, segment.low, segment.high)
+            # A row meets its neighbours' keys too, so only what is true of every row's range may spare a check.
+            ranges = ranges_of(self.attention.rows)
+            lowest = const(0 if never_negative(segment.low, ranges) else I32_MIN)
+            place = Place(key, inside, lowest, host_limit(segment.high, ranges) or const(I32_MAX))
             scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: place}
             for product, axis in zip(segment.products, tile.depths, strict=False):
                 dots = self.dots(product, axis, shared) * self.value(product.outside, scope)

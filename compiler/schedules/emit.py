@@ -239,16 +239,11 @@ class Emitter(Builder):
         """The subscripts' values, and the checks of their range that cannot be done without."""
         at, checks, ranges = [self.value(subscript, scope) for subscript in subscripts], [], scope_ranges(scope)
         for subscript, value, extent in zip(subscripts, at, tensor.shape, strict=True):
-            if not never_negative(subscript, ranges):
-                checks.append(value >= 0)
-            if not never_negative(extent - 1 - subscript, ranges) or not self._cannot_wrap(subscript, ranges):
-                checks.append(value < extent)
+            above, below = never_negative(subscript, ranges), never_negative(extent - 1 - subscript, ranges)
+            if subscript.op in ("add", "sub", "mul"):  # past one end, a sum can wrap round to beyond the other
+                above = below = above and below
+            checks += [value >= 0] * (not above) + [value < extent] * (not below)
         return at, all_of(checks)
-
-    @staticmethod
-    def _cannot_wrap(subscript: Expr, ranges: Ranges) -> bool:
-        """A sum that is below an extent as a true integer could still wrap from below, unless it is not negative."""
-        return subscript.op not in ("add", "sub", "mul") or never_negative(subscript + 2**30, ranges)
 
     def offset(self, tensor: Tensor, at: Sequence[Expr]) -> Expr:
         dtype = "i64" if self.context.program.variant.wide else "i32"
@@ -334,8 +329,8 @@ class Emitter(Builder):
             return self.fold(kind, kind, term(axis.lane, axis.lane < count), [axis])
         if known is not None and known <= UNROLLED:
             total = neutral
-            for number in range(known):
-                total = combine(total, term(const(number), const(True)))
+            for step in range(known):
+                total = combine(total, term(const(step), const(True)))
             return total
         lanes = [axis] if axis else []
         varying = [part for one in reduction.free for part in (scope[one].value, scope[one].valid)]

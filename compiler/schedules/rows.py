@@ -15,6 +15,8 @@ from deg.compiler.schedules.emit import UNROLLED, Context, Emitter, Scope, check
 from deg.compiler.schedules.tiles import RowsShape
 from deg.compiler.tile import Axis, Kernel
 
+_DEEP = 128
+
 
 def outermost_heavy(roots: Sequence[Expr]) -> list[Expr]:
     """The reductions and attends that are not inside another."""
@@ -56,13 +58,23 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
     return column
 
 
+def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
+    """Whether each column has a long sum of its own, as in pooling over a sequence."""
+    tops = [
+        one for one in outermost_heavy([part for store in stores for part in store.expressions]) if one.op == "reduce"
+    ]
+    return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
+
+
 class _Rows(Emitter):
-    lanes: Axis
-    width: int | None
+    def __init__(self, context: Context, lanes: Axis, width: int | None, down: Axis | None) -> None:
+        super().__init__(context)
+        self.lanes, self.width, self.down = lanes, width, down
 
     def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
-        wanted = is_long(reduction) or _length(reduction) == self.width
-        return self.lanes if wanted and self.is_free(self.lanes, reduction, scope) else None
+        if not is_long(reduction) and _length(reduction) != self.width:
+            return None
+        return next((axis for axis in (self.lanes, self.down) if axis and self.is_free(axis, reduction, scope)), None)
 
 
 def schedule(stores: Sequence[Store], context: Context) -> Kernel:
@@ -81,18 +93,20 @@ def schedule(stores: Sequence[Store], context: Context) -> Kernel:
     accesses += [(store.tensor, store.subscripts) for store in stores]
     streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
-    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes))
+    down = not across and _goes_down(stores, column)
+    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, down=down))
 
-    code = _Rows(context)
-    code.lanes, code.width = tile.lanes, width if across else None
+    code = _Rows(context, tile.lanes, width if across else None, tile.rows if down else None)
     chunks = maximum(ceil_div(maximum(domain[column], 0), tile.lanes.size), 1) if column else const(1)
     fits = chunks is const(1)
     whole = [column] if column and fits else []
     in_place = check_in_place(stores, domain, whole, context.program)
     looped = bool(across) and not fits
-    row_tiles = ceil_div(extent_of(rows), tile.rows.size)
+    row_tiles = ceil_div(extent_of(rows), 1 if down else tile.rows.size)
     row_tile, chunk = code.group_digits([row_tiles, const(1) if looped else chunks])
-    scope, _ = code.along(tile.rows, rows, row_tile * tile.rows.size)
+    scope = (
+        code.place(rows, row_tile, const(True)) if down else code.along(tile.rows, rows, row_tile * tile.rows.size)[0]
+    )
 
     def finish(first: Expr) -> None:
         inner = scope | (code.along(tile.lanes, {column: domain[column]}, first)[0] if column else {})
@@ -114,8 +128,9 @@ def schedule(stores: Sequence[Store], context: Context) -> Kernel:
     if looped:
         notes.append("the row is longer than a tile, or of run-time length, so it is read once for each reduction")
     if serial := [one for one in _reductions(stores) if one not in across and is_long(one)]:
+        how = "is shared out over the tile's rows" if down else "is a loop in each thread"
         notes.append(
-            f"the reduction over `{serial[0].attr[1].attr}` is a loop in each thread; matrix units need a sum of a "
+            f"the reduction over `{serial[0].attr[1].attr}` {how}; matrix units need a sum of a "
             "product whose factors each lack an index of the output, over a range that is the same for all of them"
         )
     return code.kernel("rows", row_tiles * (1 if looped else chunks), tile.threads, notes=tuple(notes))

@@ -51,7 +51,8 @@ class _Scan(Emitter):
         extents: dict[Slot, Expr] = {}
         summed = []
         for store in ir.stores_in(body):
-            uses, first = _uses(store), {}
+            uses = _uses(store)
+            first: dict[Expr, Slot] = {}
             if not uses:
                 raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
             for subscript, slot, extent in uses:
@@ -113,11 +114,11 @@ class _Scan(Emitter):
         return self.tile.inner if whole and self.inner and self.is_free(self.tile.inner, reduction, scope) else None
 
     def compute(self, value: Expr, scope: Scope) -> Expr:
-        """Takes factors that are the same along the inner axis out of its sums and products, and so off each step's chain."""
+        """Takes factors that are the same along the inner axis out of sums and products, to shorten each step."""
         if factors := factors_of(value):
             inside = [one for one in factors if value.attr[1] in one.free]
             if 0 < len(inside) < len(factors):
-                smaller = ir.reduction("sum", value.attr[1], *value.args[:2], multiply(inside))
+                smaller = ir.reduction("sum", value.attr[1], value.args[0], value.args[1], multiply(inside))
                 outside = multiply(one for one in factors if one not in inside)
                 return self.value(smaller, scope) * self.value(outside, scope)
         if value.op == "mul" and value.dtype == "f32" and len(factors := flat_product(value)) > 2:

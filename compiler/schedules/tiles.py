@@ -21,6 +21,8 @@ class RowsShape:
     """Of the narrowest tensor that is read or written along the lanes."""
     urgent: bool = False
     """Whether the pass is short and waits on memory, so that it wants many small workgroups."""
+    down: bool = False
+    """Whether each lane has a long reduction of its own, which the tile's rows then share out."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class ContractTile:
     threads: int
     stages: int = 1
     run: int = 0
-    """If not 0, the matrix-vector form: each lane of `depth` sums runs of this many terms, and lanes are folded last."""
+    """If not 0, the matrix-vector form: each lane of `depth` sums runs of this many terms, and is folded last."""
     windows: bool = False
     """Whether operands are fetched as whole blocks, by Hopper's copy engine."""
     resident: int = 0
@@ -84,12 +86,12 @@ class AttendShape:
     """Whether a key's address is itself read from a tensor, as with pages."""
 
     def key(self, form: str) -> str:
-        return f"attend, {form}{', gathered' * self.gathers}, {self.dtype} {'+'.join(map(str, self.depths))} x {self.width}"
+        sizes = f"{'+'.join(map(str, self.depths))} x {self.width}"
+        return f"attend, {form}{', gathered' * self.gathers}, {self.dtype} {sizes}"
 
 
 @dataclass(frozen=True)
 class AttendTile:
-    most_rows: int | None
     rows: Axis
     keys: Axis
     depths: tuple[Axis, ...]
@@ -108,8 +110,8 @@ class AttendTile:
 class AttendTiles:
     split: int
     """Keys are summed in chunks of this many, anchored at 0, and the chunks are merged from the left."""
-    parallel: tuple[AttendTile, ...]
-    """For a workgroup a chunk."""
+    parallel: tuple[tuple[int | None, AttendTile], ...]
+    """For a workgroup a chunk: each with the most rows that it is used for, and None for the last."""
     serial: AttendTile
     """For a workgroup that takes every chunk of its rows."""
     merged_at_once: int = 1

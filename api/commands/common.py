@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import io
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ jobs_option = click.option(
 
 
 def run_command(command: click.Command) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a spec's names need not fit the terminal's encoding
     try:
         command(prog_name=command.name)
     except Error as error:

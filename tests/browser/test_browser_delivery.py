@@ -36,9 +36,11 @@ def app(tmp_path):
     (tmp_path / "worker.js").write_text(worker)
     main = f"""
         import {{ load }} from "./generated/wgsl/deg.js";
-        {USE}
         const worker = new Worker(new URL("./worker.js", import.meta.url), {{ type: "module" }});
-        worker.onmessage = ({{ data }}) => (document.body.textContent = `${{result}} and ${{data}}`);
+        worker.onmessage = async ({{ data }}) => {{
+          {USE}
+          document.body.textContent = `${{result}} and ${{data}}`;
+        }};
         worker.postMessage(null);
     """
     (tmp_path / "main.js").write_text(main)

@@ -57,13 +57,14 @@ class Refused:
 
 def build_all(tasks: Sequence[Task], jobs: int) -> Iterator[Built | Refused]:
     """The results, in order."""
-    yield from map(build, tasks[:1])  # workers that are forked then start with its imports and templates
     if jobs == 1 or len(tasks) < 6:
-        yield from map(build, tasks[1:])
+        yield from map(build, tasks)
         return
+    # Workers that are forked after a small task start with its imports and compiled templates.
+    build(min(tasks, key=lambda task: len(common.specs_in(task.paths)[task.kernel].text)))
     pool = ProcessPoolExecutor(min(jobs, len(tasks)), initializer=common.leave_interrupts_to_parent)
     try:
-        yield from pool.map(build, tasks[1:])
+        yield from pool.map(build, tasks)
     except BrokenExecutor:
         raise Error("a worker process died, perhaps for want of memory; try `--jobs 1`") from None
     finally:

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from deg.compiler.errors import Error
 
 LIST = ".deg-files"
 """Names the files of a folder that deg wrote, one a line. No other file is ever replaced or deleted."""
+
+_OWN_NAME = re.compile(r"(\w+/)?\w[\w.]*", re.ASCII)  # so that a damaged list cannot lead out of the folder
 
 Files = Mapping[str, bytes]
 
@@ -27,9 +30,10 @@ def publish(folders: Mapping[Path, Files]) -> None:
         for folder, files in folders.items():
             folder.mkdir(parents=True, exist_ok=True)
             staging = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".deg-", dir=folder)))
+            for parent in {(folder / name).parent for name in files}:
+                parent.mkdir(exist_ok=True)
             # The list names both builds' files until the old ones are gone, in case this is interrupted.
             for number, (name, data) in enumerate({LIST: _listing({*earlier[folder], *files}), **files}.items()):
-                (folder / name).parent.mkdir(exist_ok=True)
                 (staging / str(number)).write_bytes(data)
                 moves.append((staging / str(number), folder / name))
         for staged, path in moves:
@@ -45,8 +49,7 @@ def _listed(folder: Path) -> set[str]:
     if not (folder / LIST).is_file():
         return set()
     names = (folder / LIST).read_text(encoding="utf-8", errors="replace").splitlines()
-    inside = (name for name in names if name.isprintable() and ".." not in PurePosixPath(name).parts)
-    return {name for name in inside if name and (folder / name).resolve().is_relative_to(folder.resolve())}
+    return {name for name in names if _OWN_NAME.fullmatch(name)}
 
 
 def _listing(names: set[str]) -> bytes:

@@ -7,7 +7,6 @@ A kernel's options:
 
     packed     keeps 16-bit operands as they are, which halves the memory and costs an unpacking for each use
     turned     lays both operands out along their free axes, so that each step is a plain outer product
-    paired     has neighbouring threads share their reads of both operands (see `Threads.along`)
     prefetch   if False, a loop's next operands are not loaded early
 """
 
@@ -145,9 +144,13 @@ class Dots(Threads):
             vector = max(per_run, min(VECTOR_BYTES // DTYPES[value.dtype].size, inner.size))
             across = min(inner.size // vector, self.kernel.threads)
             down = min(outer.size, self.kernel.threads // across)
+            # Eight neighbours write at once. Two padded rows of four runs miss each other's banks only four rows apart.
+            rotated = (
+                2 if across == inner.size // per_run == 4 and down >= 8 and self.padding(outer, summed) == 1 else None
+            )
             spread = {
                 inner: Axis(f"load_{inner.name}", inner.size, 0, across, vector),
-                outer: Axis(f"load_{outer.name}", outer.size, 0, down, 1, across.bit_length() - 1),
+                outer: Axis(f"load_{outer.name}", outer.size, 0, down, 1, across.bit_length() - 1, rotated),
             }
             layout = Layout(self, spread)
         return layout, Staged(dtype, outer, inner, self.padding(outer, summed))

@@ -1,5 +1,6 @@
 """Tiles for WGSL and GLSL, from the device's limits."""
 
+import dataclasses
 from typing import Any
 
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
@@ -132,11 +133,12 @@ class ShaderTiles(Rules):
         depth = clamp(power_of_two(shape.depth or depth), 8, depth)
         while _staged_bytes(rows + columns, depth, 4) > self.room and depth > 8:
             depth //= 2
-        paired = self.large and across == 16 and rows * columns // threads >= 16
-        turned = paired and depth >= 16 and rows * columns // threads >= 64
+        turned = self.large and across == 16 and depth >= 16 and rows * columns // threads >= 64
         down = _beside("row", rows, lanes, threads, 4 if turned else 1)
-        options = {"paired": paired, "turned": turned}
-        return ContractTile(most, down, lanes, _in_registers("k", depth), threads, options=options)
+        if self.large and across == 16 and rows * columns // threads >= 16:
+            # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
+            down, lanes = (dataclasses.replace(axis, rotated=0) for axis in (down, lanes))
+        return ContractTile(most, down, lanes, _in_registers("k", depth), threads, options={"turned": turned})
 
     def matrix_tile(
         self, shape: ContractShape, most: int | None, matrix: MatrixShape, numbers: Numbers

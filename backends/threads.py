@@ -120,12 +120,13 @@ class Threads(Builder):
         if axis.threads == 1:
             return const(0)
         thread = self.thread
-        if self.kernel.options.get("paired") and not axis.name.startswith("load_"):
-            # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
-            thread = self.named("paired", (thread & ~31) + (thread & 1) * 16 + (apply("shr", thread, 1) & 15))
-            return self.named(f"{axis.name}_thread", apply("shr", thread, axis.shift) & (axis.threads - 1))
+        if (low := axis.rotated) is not None:
+            moved = (apply("shr", thread, low) & 1) * 16 + (apply("shr", thread, 1) & (16 - (1 << low)))
+            thread = self.named("turned_thread", (thread & ~(32 - (1 << low))) + moved)
         place = apply("shr", thread, axis.shift)
-        return self.named(f"{axis.name}_thread", place if place.high < axis.threads else place & (axis.threads - 1))
+        return self.named(
+            f"{axis.name}_thread", place if 0 <= place.low <= place.high < axis.threads else place & (axis.threads - 1)
+        )
 
     def layout_for(self, axes: Sequence[Axis]) -> Layout:
         """Two axes that use the same threads meet only in an operand of `dot`; the second then stays in registers."""

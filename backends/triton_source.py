@@ -121,7 +121,8 @@ class _Triton(Listing):
                 fetch, times = coarse
                 lane = axes_of(fetch)[-1].lane
                 self.lanes[lane] = self.namer.local(f"along_{lane.attr.name}")
-                wider = f"{self.text(fetch).code}[{':, ' * len(axes)}None], {[*(one.size for one in axes_of(fetch)), times]}"
+                shape = [*(one.size for one in axes_of(fetch)), times]
+                wider = f"{self.text(fetch).code}[{':, ' * len(axes)}None], {shape}"
                 return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
             case "fetch", (offset, mask):
                 masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other=0"

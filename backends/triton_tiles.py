@@ -75,7 +75,9 @@ class TritonTiles(Rules):
     def splits(self, shape: ContractShape) -> int:
         splits = 1
         if shape.typical_rows and shape.typical_rows <= 64 and shape.columns and shape.depth:
-            while shape.columns // 32 * splits < self.target.cores * 0.9 and shape.depth % (splits * 1024) == 0:
+            # An operand that is computed stalls the pipeline, and only other workgroups can hide that.
+            wanted = self.target.cores * (0.9 if shape.direct else 6)
+            while splits < 16 and max(shape.columns // 32, 1) * splits < wanted and shape.depth % (splits * 1024) == 0:
                 splits *= 2
         return splits
 
@@ -129,9 +131,10 @@ class TritonTiles(Rules):
             stage_bytes = (rows + columns) * shape.products * DTYPES[shape.dtype].size
             while depth > 16 and 2 * stage_bytes * depth > room:
                 depth //= 2
+            stages = stages if shape.direct else min(stages, 3)
             stages = clamp(int(room // (stage_bytes * depth)), 2, stages)
             aligned = shape.plain and shape.dtype != "f32" and (shape.depth or 1) % 8 == 0
-            windows = self.hopper and aligned and depth <= 256 and form != LOADS
+            windows = self.hopper and aligned and self.splits(shape) == 1 and depth <= 256 and form != LOADS
             resident = self.target.cores if windows and form == RESIDENT else 0
             axes = Axis("row", rows, 0), Axis("column", columns, 1), Axis("k", depth, 2)
             options = {"flatten": True} if resident else {}

@@ -46,7 +46,7 @@ def torch_sets(work: Workload) -> list[Tensors]:
             first[name] = torch.tensor(work.integers[name], dtype=torch.int32, device="cuda")
         else:
             noise = torch.from_numpy(timing.noise_for(name, shape, len(first))).cuda()
-            noise = noise.bfloat16() if dtype == "half" else noise
+            noise = noise.to({"half": torch.bfloat16, "i32": torch.int32}.get(dtype, noise.dtype))
             first[name] = noise.repeat(-(-torch.Size(shape).numel() // len(noise)))[: torch.Size(shape).numel()].view(
                 shape
             )

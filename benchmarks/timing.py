@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from workloads import Workload
 
 import deg
+from deg.compiler.dtypes import DTYPES
 
 _BEYOND_THE_CACHE = 2e8  # bytes
 _NOISE = np.random.default_rng(0).standard_normal(2**20 + 1, np.float32)
@@ -32,9 +32,7 @@ def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[s
             first[name] = device.zeros(shape, half if dtype == "half" else dtype)
         else:
             noise = noise_for(name, shape, len(first))
-            noise = noise.astype(
-                {"bf16": ml_dtypes.bfloat16, "f16": np.float16}[half] if dtype == "half" else np.float32
-            )
+            noise = noise.astype(DTYPES[half if dtype == "half" else dtype].numpy)
             first[name] = device.array(np.resize(noise, shape))
     return [first, *({name: array.copy() for name, array in first.items()} for _ in range(sets_for(work) - 1))]
 
@@ -51,6 +49,10 @@ def noise_for(name: str, shape: Sequence[int], turn: int) -> np.ndarray:
             return -np.abs(noise) / 8
         case "beta":
             return 1 / (1 + np.exp(noise))
+        case "wq":
+            return noise.view(np.uint8)[::4].copy()
+        case "temperature":
+            return np.abs(noise)
         case "qw" | "kw":
             return np.sign(noise)
     return noise * shape[-1] ** -0.5 if name.startswith("w") and len(shape) == 2 else noise

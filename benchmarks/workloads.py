@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deg.compiler import host
-from deg.compiler.spec import Spec
+from deg.compiler.spec import Parameter, Spec
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,10 @@ class Workload:
         """The shape and type of each tensor that it passes, with `half` for the 16-bit type."""
         return {
             name: (
-                tuple(host.evaluate(extent, self.sizes) for extent in parameter.shape),
-                "half" if parameter.type in ("T", "W", "U") else "f32" if parameter.type == "G" else parameter.type,
+                _stored(parameter, tuple(host.evaluate(extent, self.sizes) for extent in parameter.shape)),
+                "half"
+                if parameter.type in ("T", "W", "U")
+                else {"G": "f32", "u4": "u8"}.get(parameter.type, parameter.type),
             )
             for name, parameter in spec.parameters.items()
             if parameter.is_tensor and (not parameter.optional or name in self.wanted)
@@ -34,9 +36,13 @@ class Workload:
     def traffic(self, spec: Spec) -> int:
         """The bytes that it must read and write."""
         return sum(
-            math.prod(shape) * (2 if dtype == "half" else 4) * (2 if spec.parameters[name].kind == "inout" else 1)
+            math.prod(shape) * {"half": 2, "u8": 1}.get(dtype, 4) * (2 if spec.parameters[name].kind == "inout" else 1)
             for name, (shape, dtype) in self.tensors(spec).items()
         )
+
+
+def _stored(parameter: Parameter, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-1], shape[-1] // 2) if parameter.type == "u4" else shape
 
 
 def _norm(rows: int, width: int, kernel: str = "rms_norm") -> Workload:
@@ -97,6 +103,11 @@ WORKLOADS = [
 # Kernels and sizes for which nothing was tuned.
 OTHERS = [
     *(_linear(m, 4096, 4096, "swiglu") for m in (16, 4096)),
+    *(
+        Workload(f"linear_int4 M{m} N4096 K4096", "linear_int4", {"M": m, "N": 4096, "K": 4096, "GROUPS": 32})
+        for m in (1, 16)
+    ),
+    Workload("sample 1x151936", "sample", {"B": 1, "V": 151936}, {"seed": [1], "pos": [0]}),
     _paged("decode B32 N4096", 32, 1, 4096),
     _paged("prefill L4096", 1, 4096, 4096),
     *(_norm(16384, width) for width in (576, 1024, 5120)),

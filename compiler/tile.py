@@ -51,6 +51,8 @@ class Axis:
     threads: int = 1
     vector: int = 1
     shift: int = 0
+    rotated: int | None = None
+    """If given, the thread index's bits from this one to bit 4 first rotate right, which changes who are neighbours."""
 
     @cached_property
     def lane(self) -> Expr:

@@ -116,7 +116,8 @@ class Search:
                 results = {name: one[name].copy() for name in written}
                 kernel(**one | results)
                 bits += [result.numpy().tobytes() for result in results.values()]
-            turns = itertools.cycle(sets)
+            # One set of outputs makes each call wait for the last, as a model's would.
+            turns = itertools.cycle([one | results for one in sets])
             return bits, seconds_per_call(lambda: kernel(**next(turns)), self.device)
         finally:
             self.device.target = self.target

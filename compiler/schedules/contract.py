@@ -30,6 +30,7 @@ from deg.compiler.schedules.products import Product, separate
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 from deg.compiler.tile import Kernel
 
+_MOST_SPLIT_ROWS = 64  # more rows fill the device anyway, and add up the same parts in registers
 _BAND = 8  # row tiles that go through the columns together, so that both operands stay in cache
 
 
@@ -63,7 +64,7 @@ def _is_plain(operand: Expr, bound: Expr, side: Sequence[Expr]) -> bool:
     return load.op == "load" and load.args == (*side, bound) and len(side) == 1 and load.attr.fill is None
 
 
-def schedule(stores: Sequence[Store], context: Context, may_split: bool = True) -> list[Step]:
+def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -> list[Step]:
     domain = stores[0].domain
     heavy = rows.outermost_heavy([part for store in stores for part in store.expressions])
     matches = [found for one in heavy if (found := match(one, domain))]
@@ -88,20 +89,25 @@ def schedule(stores: Sequence[Store], context: Context, may_split: bool = True) 
         ),
         copies=context.typical(extent_of({one: domain[one] for one in layout.batch})) or 1,
     )
-    if may_split and (splits := context.tiler.splits(shape)) > 1:
-        return _split(stores, products, splits, context)
     in_place = check_in_place(stores, domain, [], context.program)
-    choices = []
+    parts = 1 if is_part else context.tiler.splits(shape)
+    choices: list[tuple[Expr, tuple[Step, ...]]] = []
+    if parts > 1:
+        choices.append((row_count <= _MOST_SPLIT_ROWS, _split(stores, products, parts, context)))
     for tile in context.tiler.contract(shape):
-        kernel = _Contract(context, domain, layout, tile, shape.dtype).build(stores, products, in_place)
         guard = const(True) if tile.most_rows is None else row_count <= tile.most_rows
-        choices += [(guard, (kernel,))] * (guard is not const(False))
-        if guard is const(True):
+        outdone = parts > 1 and tile.most_rows is not None and tile.most_rows <= _MOST_SPLIT_ROWS
+        if guard is const(False) or outdone:
+            continue
+        kernel = _Contract(context, domain, layout, tile, shape.dtype, parts).build(stores, products, in_place)
+        choices.append((guard, (kernel,)))
+        if guard is const(True) or (is_part and (tile.most_rows or 0) >= _MOST_SPLIT_ROWS):
             break
+    choices[-1] = const(True), choices[-1][1]
     return [Branch(tuple(choices))] if len(choices) > 1 else [*choices[0][1]]
 
 
-def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, context: Context) -> list[Step]:
+def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, context: Context) -> tuple[Step, ...]:
     """Sums equal parts of the range side by side, and adds them up from the left in a second pass."""
     domain = stores[0].domain
     part = fresh_index("part", [*domain, *(one.bound for one in products)])
@@ -116,12 +122,15 @@ def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, co
         partial.append(Store(sums, tuple(wider), value, wider, text=f"one of {splits} parts of the sum"))
         totals[one.reduction] = reduce(lambda a, b: a + b, [sums.read([const(n), *domain]) for n in range(splits)])
     final = [ir.map_store(store, lambda value: replace(value, totals)) for store in stores]
-    return [*schedule(partial, context, may_split=False), rows.schedule(final, context)]
+    return (*schedule(partial, context, is_part=True), rows.schedule(final, context))
 
 
 class _Contract(Emitter):
-    def __init__(self, context: Context, domain: Domain, layout: Layout, tile: ContractTile, dtype: str) -> None:
+    def __init__(
+        self, context: Context, domain: Domain, layout: Layout, tile: ContractTile, dtype: str, parts: int
+    ) -> None:
         super().__init__(context)
+        self.parts = parts
         self.domain, self.layout, self.tile, self.dtype = domain, layout, tile, dtype
         self.batch, self.rows, self.columns = (
             {one: domain[one] for one in side} for side in (layout.batch, layout.rows, layout.columns)
@@ -168,9 +177,23 @@ class _Contract(Emitter):
             self.firsts[axis.name] = self.let(f"first_{axis.name}", at * axis.size, natural=True)
             scope |= self.along(axis, side, self.firsts[axis.name])[0]
 
+        if self.parts == 1:
+            totals = self.sums(products, scope, const(0))
+        else:
+            totals = [self.variable("parts", const(0.0), [tile.rows, tile.columns]) for _ in products]
+            with self.loop("part", 0, self.parts) as part:
+                for total, more in zip(totals, self.sums(products, scope, part), strict=True):
+                    self.set(total, total + more)
+        for total, one in zip(totals, products, strict=True):
+            self.remember(one.reduction, scope, total)
+        self.store(stores, scope, barrier=in_place)
+
+    def sums(self, products: Sequence[Product], scope: Scope, part: Expr) -> list[Expr]:
+        """The products' sums over one part of their range."""
+        tile = self.tile
         low, high = (self.value(end, scope) for end in self.layout.ends)
         count = self.layout.ends[1] - self.layout.ends[0]
-        count = count if host.is_host(count) else maximum(high, low) - low
+        count = count // self.parts if host.is_host(count) else maximum(high, low) - low
         axes = [tile.rows, tile.columns, tile.depth] if tile.run else [tile.rows, tile.columns]
         totals = [self.variable("total", const(0.0), axes) for _ in products]
         step = tile.depth.size * max(tile.run, 1)
@@ -179,13 +202,12 @@ class _Contract(Emitter):
             for offset in range(max(tile.run, 1)):
                 at = first + tile.depth.lane * max(tile.run, 1) + offset
                 inside = const(True) if (static(count) or count.multiple) % step == 0 else at < count
-                place = Place(self.named("k", low + at), inside, *self.layout.ends)
+                place = Place(self.named("k", low + part * count + at), inside, *self.layout.ends)
                 for total, one in zip(totals, products, strict=True):
-                    self.accumulate(total, one, scope | {one.bound: place}, first)
-        for total, one in zip(totals, products, strict=True):
-            total = self.fold("sum", "sum", total, [tile.depth]) if tile.run else total
-            self.remember(one.reduction, scope, total * self.value(one.outside, scope))
-        self.store(stores, scope, barrier=in_place)
+                    self.accumulate(total, one, scope | {one.bound: place}, part * count + first)
+        if tile.run:
+            totals = [self.fold("sum", "sum", total, [tile.depth]) for total in totals]
+        return [total * self.value(one.outside, scope) for total, one in zip(totals, products, strict=True)]
 
     def accumulate(self, total: Expr, product: Product, scope: Scope, first: Expr) -> None:
         tile, inside = self.tile, scope[product.bound].valid

@@ -109,7 +109,7 @@ class _Machine:
                 case ast.Assign([ast.Tuple([first, second])], value):
                     self.store(first, value, names, guards)
                     self.store(second, ast.Call(ast.Name("lse"), value.args, value.keywords), names, guards)
-                case ast.Assign([target], value) if target.value.id.startswith("f"):
+                case ast.Assign([target], value) if target.value.id.startswith("g"):
                     names[target.value.id] = self.definition([item.id for item in _items(target)], value, dict(names))
                 case ast.Assign([target], value):
                     self.store(target, value, names, guards)

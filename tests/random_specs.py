@@ -149,7 +149,7 @@ class _Writer:
         """A value by way of a definition."""
         used = self.some(scope)
         formals = [self.name(index[0]) if self.chance(0.5) else index for index in used]
-        name, body = self.name("f"), make(formals, depth)
+        name, body = self.name("g"), make(formals, depth)
         self.write(f"{name}[{', '.join(formals)}] = {body}")
         return f"{name}[{', '.join(self.subscript(index, scope) for index in used)}]"
 

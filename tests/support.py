@@ -1,5 +1,6 @@
 """What the tests share: where things are, and kernels from text."""
 
+import os
 import shutil
 import tempfile
 import textwrap
@@ -35,6 +36,11 @@ def has_gpu():
 def library():
     """The library's checked specs, by name."""
     return load_specs([SPECS])
+
+
+def seeds(count):
+    """For a property test. DEG_TEST_SEEDS=100:600 asks for others."""
+    return range(*map(int, os.environ.get("DEG_TEST_SEEDS", f"0:{count}").split(":")))
 
 
 def parse_text(text, path="test.deg"):

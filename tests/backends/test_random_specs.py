@@ -1,21 +1,16 @@
-"""Random valid specs give the same results everywhere. DEG_TEST_SEEDS=100:600 tries other seeds."""
+"""Random valid specs give the same results everywhere."""
 
-import os
 from functools import cache
 
 import numpy as np
 import plain_python
 import pytest
 from random_specs import SMALL, TILED, random_spec
-from support import parse_text
+from support import parse_text, seeds
 
 import deg
 from deg import checking
 from deg.samples import poison
-
-
-def seeds(count):
-    return range(*map(int, os.environ.get("DEG_TEST_SEEDS", f"0:{count}").split(":")))
 
 
 def results(sample, device):

@@ -96,10 +96,10 @@ class _Machine:
             match line:
                 case ast.AnnAssign(ast.Name(name), ast.Call(_, [form])):
                     names[name] = self.table(form, 0)
-                case ast.For(ast.Name(name), ast.Name(size), body):
-                    for names[name] in range(self.sizes[size]):
+                case ast.For(ast.Name(name), steps, body):
+                    for step in self.span(steps, names):
+                        names[name] = step
                         self.block(body, names, guards)
-                    del names[name]
                 case ast.If(test, body, orelse):
                     before = dict(names)
                     self.block(body, names, [*guards, (test, True, before)])
@@ -129,12 +129,15 @@ class _Machine:
         if name not in self.written:
             names[name] = table
 
+    def span(self, syntax, names):
+        found = self.value(syntax, names)
+        return found if isinstance(found, range) else range(found)
+
     def scopes(self, clauses, names):
         if not clauses:
             yield names
             return
-        indices = self.value(clauses[0].iter, names)
-        for index in indices if isinstance(indices, range) else range(indices):
+        for index in self.span(clauses[0].iter, names):
             inner = names | {clauses[0].target.id: index}
             if all(self.value(test, inner) for test in clauses[0].ifs):
                 yield from self.scopes(clauses[1:], inner)

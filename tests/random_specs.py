@@ -16,6 +16,7 @@ from deg.compiler.dtypes import DTYPES
 
 SMALL = (1, 2, 2, 3, 3, 4, 5)
 TILED = (1, 2, 3, 5, 8, 9, 12, 16, 17, 24, 33, 40, 64, 70, 130)
+LONG = (256, 600, 1030, 2100)
 EDGES = (0, 1, -1, 2, 3, -7, 8, 31, 32, 33, 255, 65536, 2**31 - 1, -(2**31), 2**30 + 1)
 
 _KINDS = {
@@ -60,6 +61,8 @@ class _Writer:
     def __init__(self, seed, pool):
         self.random, self.seed = random.Random(seed), seed
         self.sizes = {"A": self.pick(*pool[:5])} | {name: self.pick(*pool) for name in "BCD"}
+        if pool is TILED and self.chance(0.15):
+            self.sizes = {name: min(size, 12) for name, size in self.sizes.items()} | {"D": self.pick(*LONG)}
         self.type = self.pick("f32", "f16", "bf16")
         self.tensors, self.lines, self.indent = [], [], 1
         self.numbers = itertools.count()
@@ -218,8 +221,8 @@ class _Writer:
                 rows = self.some(scope, 2)
                 return f"total({self.tensor('float', [*rows, self.fresh(scope)]).name}[{', '.join(rows)}, :])"
         clauses, inner = self.clauses(scope)
-        form = self.pick("sum({})", "sum({})", "max(max({}), -9.0)", "min(min({}), 9.0)")
-        return form.format(f"{self.exact(inner, depth - 1)} {clauses}")
+        form = self.pick(*["sum({} {})"] * 3, "f32(sum(ACC({}) {}))", "max(max({} {}), -9.0)", "min(min({} {}), 9.0)")
+        return form.format(self.exact(inner, depth - 1), clauses)
 
     def factor(self, scope, indices):
         value = self.read("float", scope, indices)
@@ -362,6 +365,27 @@ class _Writer:
             at = ", ".join(indices)
             self.write(f"{self.tensor('float', indices, 'out').name}[{at}] = {name}[{at}]")
 
+    def sweep(self):
+        """Loops, perhaps nested, that store to one tensor again and again. One of them may declare a state."""
+        steps = [self.name(min("ABC", key=self.sizes.get).lower()) for _ in range(self.pick(1, 1, 2))]
+        scope = self.indices(self.pick(1, 2), steps)
+        at, state, declared = ", ".join(scope), self.name("s"), self.random.randrange(len(steps) + 1)
+        for depth in range(len(steps) + 1):
+            if depth == declared:
+                self.write(f"{state}: state(f32[{', '.join(map(_dimension, scope))}])")
+            for step in steps[depth : depth + 1]:
+                self.write(f"for {step} in {self.pick(_dimension(step), 'n', 'range(1, 3)')}:")
+                self.indent += 1
+        self.write(f"{state}[{at}] = ({state}[{at}] * 2 + {self.exact([*steps, *scope], 1)}) % 8")
+        places = self.pick(scope, [steps[-1], *scope], [*scope, steps[0]])
+        target = self.tensor("float", places, "inout")
+
+        def store():
+            self.write(f"{target.name}[{', '.join(places)}] = {state}[{at}] + {self.exact([*steps, *scope], 1)}")
+
+        self.guarded([*steps, *scope], store) if self.chance(0.4) else store()
+        self.indent -= len(steps)
+
     def declaration(self, tensor):
         form = f"{tensor.type}[{', '.join(tensor.dimensions)}]"
         form = form if tensor.role == "in" else f"{tensor.role}({form})"
@@ -395,14 +419,14 @@ class _Writer:
 
     def sample(self):
         for _ in range(self.pick(1, 1, 1, 2, 3)):
-            self.pick(self.stores, self.stores, self.stores, self.stores, self.attention, self.recurrence)()
+            self.pick(*[self.stores] * 4, self.attention, self.recurrence, self.sweep)()
         # One tensor for each dimension and for T binds them, whatever else the spec has.
         self.tensors += [Tensor(f"like_{name}", "float", "T", (name,)) for name in self.sizes]
         dynamic = ", ".join(name for name in "BCD" if self.chance(0.25))
         options = self.pick("", "batch=A, ", "batch=A, ", "batch=A, typical={A: 1}, ") + f"dynamic=[{dynamic}]"
         head = ["def total(row):", "    return sum(row[i] for i in len(row))", f"@kernel({options})", "def random("]
         head += [
-            "    *, n: i32, scale: f32, flag: bool,",
+            "    *, n: i32, scale: f32, flag: bool, ACC: dtype = f32,",
             *(f"    {self.declaration(one)}," for one in self.tensors),
             "):",
         ]
@@ -411,4 +435,6 @@ class _Writer:
         arguments = {"n": self.pick(-1, 0, 1, 2, 3, 5), "scale": self.pick(2.0, -1.0), "flag": self.chance(0.5)}
         arguments |= {tensor.name: self.contents(tensor, generator) for tensor in given}
         outputs = {tensor.name: self.stored(tensor) for tensor in self.tensors if tensor.role == "out"}
-        return Sample("\n".join([*head, *self.lines, ""]), self.sizes | {"T": self.type}, arguments, outputs)
+        return Sample(
+            "\n".join([*head, *self.lines, ""]), self.sizes | {"T": self.type, "ACC": "f32"}, arguments, outputs
+        )

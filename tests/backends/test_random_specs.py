@@ -14,9 +14,11 @@ from deg.samples import poison
 
 
 def results(sample, device):
+    device = deg.device(device) if isinstance(device, str) else device
     kernel = deg.Kernel(parse_text(sample.text)["random"])
     outputs = {name: poison(*form) for name, form in sample.outputs.items()}
-    return checking.run(kernel, kernel.spec, sample.arguments | outputs, device)
+    wide = {"ACC": "f64"} if device.target.f64 else {}
+    return checking.run(kernel, kernel.spec, sample.arguments | outputs | wide, device)
 
 
 def assert_agree(sample, got, want, rounded_weights=False):

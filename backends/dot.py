@@ -7,6 +7,7 @@ A kernel's options:
 
     packed     keeps 16-bit operands as they are, which halves the memory and costs an unpacking for each use
     turned     lays both operands out along their free axes, so that each step is a plain outer product
+    unrolled   takes more terms a step in a small tile, for longer code and less time in the loop's own instructions
     prefetch   if False, a loop's next operands are not loaded early
 """
 
@@ -25,7 +26,7 @@ from deg.compiler.expr import Expr, node, static, walk
 from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.tile import Axis, Instruction, Kernel
 
-_PRODUCTS_A_STEP = 128  # enough that the loop's own instructions do not count
+_PRODUCTS_A_STEP = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,9 +172,10 @@ class Dots(Threads):
         self.barrier()
         if static(scale) != 1:
             super().instruction(Instruction("set", total, (total * scale,)))
-        wanted = 1 << max(_PRODUCTS_A_STEP // (rows.registers * columns.registers), 1).bit_length() - 1
-        step = min(max(wanted, *(one.per_run if one.inner is summed else 1 for one in (left, right))), summed.size)
-        step = 4 if self.kernel.options.get("turned") else step
+        options = self.kernel.options
+        products = _PRODUCTS_A_STEP if options.get("unrolled") and not options.get("turned") else 1
+        wanted = max(1 << max(products // (rows.registers * columns.registers), 1).bit_length() - 1, 4)
+        step = min(max(wanted, *(one.per_run for one in (left, right) if one.inner is summed), 1), summed.size)
         with self.loop(summed.name, 0, summed.size, step) as first:
             reader = self.reader()
 

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 from deg.backends.dot import Dots, Staged
 from deg.compiler.algebra import apply
 from deg.compiler.expr import Expr, const, node, static
+from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import VECTOR_BYTES
 from deg.compiler.target import MatrixShape, Target
 from deg.compiler.tile import Axis, Instruction, Kernel, Var, flatten
@@ -33,7 +34,7 @@ class Matrices(Dots):
         self.loaded: dict[Staged, dict[tuple[int, int], Expr]] = {}
         """Left operands that stay in fragments, which frees their workgroup memory."""
         self.scaled_rows = 0
-        subgroup = self.let("subgroup", node("subgroup", "i32"), natural=True)
+        subgroup = self.let("subgroup", node("subgroup", "i32"), below=LARGEST_SIZE)
         self.row, self.column = apply("rem", subgroup, self.down), apply("quot", subgroup, self.down)
 
     def stored_type(self, value: Expr) -> str:

@@ -138,7 +138,9 @@ class ShaderTiles(Rules):
         if self.large and across == 16 and rows * columns // threads >= 16:
             # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
             down, lanes = (dataclasses.replace(axis, rotated=0) for axis in (down, lanes))
-        return ContractTile(most, down, lanes, _in_registers("k", depth), threads, options={"turned": turned})
+        return ContractTile(
+            most, down, lanes, _in_registers("k", depth), threads, options={"turned": turned, "unrolled": self.large}
+        )
 
     def matrix_tile(
         self, shape: ContractShape, most: int | None, matrix: MatrixShape, numbers: Numbers
@@ -206,7 +208,7 @@ class ShaderTiles(Rules):
         return AttendTile(
             _beside("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths),
             column_axis, threads, round_weights=bool(matrix), stage_queries=stays, late_mass=True,
-            options=options | {"prefetch": self.large},
+            options=options | {"prefetch": self.large, "unrolled": self.large},
         )  # fmt: skip
 
     def scan(self, shape: ScanShape) -> ScanTile:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,6 +33,7 @@ def lift(value: Operand) -> Expr:
     return value if isinstance(value, ex.Expr) else ex.const(value)
 
 
+@lru_cache(8192, typed=True)
 def apply(op: str, *operands: Operand) -> Expr:
     """An elementwise operation. Its operands take the widest of their types."""
     if op == "add" and type(operands[1]) is int and isinstance(operands[0], ex.Expr) and operands[0].dtype == "i32":
@@ -141,6 +142,8 @@ def split_constant(value: Expr) -> tuple[Expr, int]:
 
 def terms(value: Expr) -> tuple[Terms, int]:
     """An integer as a sum of multiples of other expressions, and a constant."""
+    if value.op not in ("add", "sub", "mul", "const"):
+        return {value: 1}, 0
     found: Terms = {}
     constant = 0
     stack = [(value, 1)]
@@ -253,6 +256,9 @@ def _divide(op: str, a: Expr, b: Expr) -> Expr | None:
         elif remainder := constant % math.gcd(rest.multiple, divisor):
             return apply(op, a - remainder, b) + (0 if quotient else remainder)
         found, constant = terms(a)
+        for lane in (term for term, factor in found.items() if quotient and term.op == "lane" and factor == 1):
+            if lane.high < math.gcd((a - lane).multiple, divisor):  # the whole tile has one quotient
+                return apply(op, a - lane, b)
         if quotient and a.low >= 0 and all(part % divisor == 0 for part in (constant, *found.values())):
             exact = from_terms({term: factor // divisor for term, factor in found.items()}, constant // divisor)
             if exact.low >= 0 and exact.high * divisor < 2**31:

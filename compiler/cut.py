@@ -16,7 +16,8 @@ from deg.compiler.expr import BINDERS, Expr, const, index, node, replace
 from deg.compiler.ir import Domain, Store, Tensor
 from deg.compiler.long_sums import is_part
 from deg.compiler.schedules import attention_form, contract, rows
-from deg.compiler.schedules.emit import Context, operand_type, ranges_of
+from deg.compiler.schedules.emit import Context, ranges_of
+from deg.compiler.schedules.products import operand_type
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,6 @@ class Expr:
         name = getattr(self.attr, "name", None) or (self.attr[0] if self.op == "size" else self.op)
         return f"{name}({', '.join(map(repr, self.args))})" if self.args else name
 
-    def __bool__(self) -> bool:
-        return True
-
     def __add__(self, other: Operand) -> Expr:
         return algebra.apply("add", self, other)
 
@@ -120,14 +117,26 @@ class Expr:
         return algebra.apply("le", other, self)
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+class _Entry(weakref.ref[Expr]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# WeakValueDictionary does the same, but its methods took a tenth of a whole build.
+_interned: dict[tuple[Any, ...], _Entry] = {}
 _lock = threading.RLock()
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned, lock: Any = _lock) -> None:
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
 
 
 def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
     """The one node with these parts, as given: nothing is simplified."""
     key = (op, dtype, args, attr.hex() if type(attr) is float else attr)  # as text, -0.0 differs from 0.0
-    if (known := _interned.get(key)) is not None:
+    if (entry := _interned.get(key)) and (known := entry()) is not None:
         return known
     new = Expr()
     new.op, new.dtype, new.args, new.attr = op, dtype, args, attr
@@ -144,8 +153,12 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> 
         free = frozenset([new, *(axis.lane for axis in attr.axes)])
     new.free, new.heavy = free, heavy
     new.low, new.high, new.multiple = integer_facts(new)
+    mine = _Entry(new, _forget)
+    mine.key = key
     with _lock:
-        return _interned.setdefault(key, new)
+        if (known := _interned.setdefault(key, mine)()) is None:
+            _interned[key] = mine
+    return new if known is None else known
 
 
 def const(value: float, dtype: str | None = None) -> Expr:

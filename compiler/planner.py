@@ -13,7 +13,8 @@ from deg.compiler.expr import Expr, const, deep_recursion, node, replace, size
 from deg.compiler.ir import Loop, Program, Statement, Store, Tensor
 from deg.compiler.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.schedules import attend, attention_form, contract, rows, scan
-from deg.compiler.schedules.emit import Context, Hazard
+from deg.compiler.schedules.emit import Context
+from deg.compiler.schedules.in_place import Hazard
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
 from deg.compiler.tile import Kernel

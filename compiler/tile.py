@@ -252,11 +252,11 @@ class Builder:
         self.labels.setdefault(value, name)
         return value
 
-    def let(self, name: str, value: Expr, *, natural: bool = False) -> Expr:
-        """Freezes a value. `natural` vouches that it lies from 0 to the largest size."""
+    def let(self, name: str, value: Expr, *, below: int | None = None) -> Expr:
+        """Freezes a value. `below` vouches that it lies from 0 up to that."""
         if value.op == "const" or (value.op == "var" and not value.attr.mutable):
             return value
-        low, high = (max(value.low, 0), min(value.high, LARGEST_SIZE)) if natural else (value.low, value.high)
+        low, high = (value.low, value.high) if below is None else (max(value.low, 0), min(value.high, below - 1))
         target = node("var", value.dtype, (), Var(name, axes_of(value), (low, high, value.multiple)))
         self.add("let", target, [value])
         return target

@@ -25,19 +25,9 @@ from deg.compiler.ir import Domain, Store, Tensor
 from deg.compiler.plan import Branch, Step
 from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.contract import matrix_note
-from deg.compiler.schedules.emit import (
-    Context,
-    Emitter,
-    Hazard,
-    Place,
-    Scope,
-    extent_of,
-    operand_type,
-    overwritten_reads,
-    ranges_of,
-    zeroed,
-)
-from deg.compiler.schedules.products import Product
+from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, ranges_of, zeroed
+from deg.compiler.schedules.in_place import Hazard, overwritten_reads
+from deg.compiler.schedules.products import Product, operand_type
 from deg.compiler.schedules.softmax import ABSENT, State, finite, weight
 from deg.compiler.schedules.tiles import AttendShape, AttendTile, RowsShape
 from deg.compiler.tile import Axis, Kernel, axes_of, side_by_side
@@ -137,7 +127,7 @@ class _Attend(Emitter):
         # Later queries have more keys when attention is causal, so their tiles go first.
         slot, tile, which, chunk = self.group_digits([slots, tiles, extent_of(outer), chunks])
         placed, self.row_ok = self.along(self.row_axis, inner, (tiles - 1 - tile) * self.row_axis.size)
-        first = self.let("first_column", chunk * self.column_axis.size, natural=True)
+        first = self.let("first_column", chunk * self.column_axis.size, below=LARGEST_SIZE)
         along, column_ok = self.along(self.column_axis, columns, first)
         self.column = Place(first + self.column_axis.lane, column_ok, const(0), extent_of(columns))
         placed |= self.place(outer, which, const(True))

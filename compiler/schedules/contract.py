@@ -11,22 +11,13 @@ from deg.compiler.algebra import apply, ceil_div, convert, maximum, minimum
 from deg.compiler.bounds import capacity
 from deg.compiler.dtypes import HALVES
 from deg.compiler.expr import Expr, const, fresh_index, node, replace, static
+from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Domain, Store
 from deg.compiler.plan import Branch, Step
 from deg.compiler.schedules import rows
-from deg.compiler.schedules.emit import (
-    Context,
-    Emitter,
-    Place,
-    Scope,
-    check_in_place,
-    extent_of,
-    operand_type,
-    plus,
-    ranges_of,
-    zeroed,
-)
-from deg.compiler.schedules.products import Product, separate
+from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, plus, ranges_of, zeroed
+from deg.compiler.schedules.in_place import check_in_place
+from deg.compiler.schedules.products import Product, operand_type, separate
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 from deg.compiler.tile import Kernel
 
@@ -122,7 +113,7 @@ def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, co
         partial.append(Store(sums, tuple(wider), value, wider, text=f"one of {splits} parts of the sum"))
         totals[one.reduction] = reduce(lambda a, b: a + b, [sums.read([const(n), *domain]) for n in range(splits)])
     final = [ir.map_store(store, lambda value: replace(value, totals)) for store in stores]
-    return (*schedule(partial, context, is_part=True), rows.schedule(final, context))
+    return (*schedule(partial, context, is_part=True), rows.schedule(final, context, urgent=True))
 
 
 class _Contract(Emitter):
@@ -174,7 +165,7 @@ class _Contract(Emitter):
             row_tile = band * _BAND + row_in_band
         scope = self.place(self.batch, batch, const(True))
         for axis, side, at in ((tile.rows, self.rows, row_tile), (tile.columns, self.columns, column_tile)):
-            self.firsts[axis.name] = self.let(f"first_{axis.name}", at * axis.size, natural=True)
+            self.firsts[axis.name] = self.let(f"first_{axis.name}", at * axis.size, below=LARGEST_SIZE)
             scope |= self.along(axis, side, self.firsts[axis.name])[0]
 
         if self.parts == 1:

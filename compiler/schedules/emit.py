@@ -13,7 +13,7 @@ from typing import Any
 from deg.compiler import host, ir
 from deg.compiler.algebra import all_of, apply, conjuncts, convert, maximum, minimum, product, rebuild, select
 from deg.compiler.bounds import Ranges, capacity, never_negative
-from deg.compiler.dtypes import FLOATS, HALVES
+from deg.compiler.dtypes import FLOATS
 from deg.compiler.errors import UnsupportedError
 from deg.compiler.expr import Expr, const, node, size, static, walk
 from deg.compiler.facts import LARGEST_SIZE
@@ -44,13 +44,6 @@ class Context:
         return host.evaluate(extent, known) if all(host.name_of(n) in known for n in host.inputs([extent])) else None
 
 
-class Hazard(Exception):
-    """A pass would read part of this tensor after some workgroup had overwritten it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-
 @dataclass(frozen=True, eq=False)
 class Place:
     """Where an index is in a tile. Wherever `valid` holds, `value` lies in the range from `low` to `high`."""
@@ -74,28 +67,6 @@ def scope_ranges(scope: Scope) -> Ranges:
 
 def extent_of(domain: Domain) -> Expr:
     return product(maximum(extent, 0) for extent in domain.values())
-
-
-def narrow_types(value: Expr) -> set[str]:
-    """The 16-bit types that hold this value exactly."""
-    match value.op, value.args:
-        case "const", _:
-            return {half for half in HALVES if convert(convert(value, "f32"), half).attr == value.attr}
-        case _ if value.dtype == "bool" or (value.dtype == "i32" and value.low >= -256 and value.high <= 256):
-            return set(HALVES)
-        case "convert", (source,) if value.dtype == "f32":
-            return (
-                {source.dtype} if source.dtype in HALVES else set() if source.dtype == "f64" else narrow_types(source)
-            )
-        case ("select", (_, *parts)) | ("neg" | "abs" | "min" | "max", parts) if value.dtype == "f32":
-            return set.intersection(*[narrow_types(part) for part in parts])
-        case "mul", (a, b) if any(one.op == "convert" and one.args[0].dtype == "bool" for one in (a, b)):
-            return narrow_types(a) & narrow_types(b)
-    return set()
-
-
-def operand_type(operands: Iterable[Expr]) -> str:
-    return min(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")
 
 
 def zeroed(value: Expr, valid: Expr) -> Expr:
@@ -142,10 +113,13 @@ class Emitter(Builder):
         return [count, *reversed(digits)][: len(extents)]
 
     def group_digits(self, extents: Sequence[Expr]) -> list[Expr]:
-        return self.split(self.let("group", GROUP, natural=True), extents)
+        return self.split(self.let("group", GROUP, below=LARGEST_SIZE), extents)
 
     def place(self, domain: Domain, count: Expr, valid: Expr) -> Scope:
         """Places the indices of `domain`, flattened, at `count`."""
+        if len(domain) == 1 and valid is const(True) and not axes_of(count):
+            ((one, extent),) = domain.items()
+            count = self.let(one.attr, count, below=extent.high)
         digits = self.split(count, list(domain.values()))
         return {
             one: Place(self.named(one.attr, digit), valid, const(0), extent)
@@ -156,7 +130,7 @@ class Emitter(Builder):
         """Places the indices of `domain`, flattened, on an axis that starts at `first`. Also gives the axis's mask."""
         total = extent_of(domain)
         self.counts.append(total)
-        count = self.let(f"first_{axis.name}", first, natural=True) + axis.lane
+        count = self.let(f"first_{axis.name}", first, below=LARGEST_SIZE) + axis.lane
         whole = (static(total) or total.multiple) % axis.size == 0 and static(total) != 0
         valid = const(True) if whole else self.named(f"{axis.name}_ok", count < total)
         scope = self.place(domain, count, valid)
@@ -342,33 +316,3 @@ class Emitter(Builder):
             always = not axes_of(count) and (not axis or (known or 1) % axis.size == 0)
             self.set(total, combine(total, term(number, const(True) if always else number < count)))
         return self.fold(kind, kind, total, lanes) if axis else total
-
-
-def overwritten_reads(stores: Sequence[Store]) -> list[tuple[Store, Expr]]:
-    """The loads, in these stores, of tensors that one of them writes: each with that store."""
-    writers = {store.tensor: store for store in stores}
-    loads = ir.loads_in(part for store in stores for part in store.expressions)
-    return [(writers[load.attr], load) for load in loads if load.attr in writers]
-
-
-def crossings(store: Store, load: Expr, domain: Domain, bound: set[Expr], program: Program) -> set[Expr]:
-    """The indices of `domain` along which `load` may read what another point of `store` writes."""
-    same = {
-        written
-        for axis, (written, read) in enumerate(zip(store.subscripts, load.args, strict=True))
-        if (read is written and read not in bound) or (axis == 0 and load in program.trusted)
-    }
-    return {one for one, extent in domain.items() if one not in same and static(extent) != 1}
-
-
-def check_in_place(stores: Sequence[Store], domain: Domain, whole: Iterable[Expr], program: Program) -> bool:
-    """Whether the stores update a tensor in place. Raises Hazard unless every crossing stays within one tile."""
-    pairs = overwritten_reads(stores)
-    binders = [
-        one for one in walk(part for store in stores for part in store.expressions) if one.op in ("reduce", "segment")
-    ]
-    for store, load in pairs:
-        bound = {one.attr[1] for one in binders if one.attr[1] in domain and load in ir.loads_in([one])}
-        if not crossings(store, load, domain, bound, program) <= set(whole):
-            raise Hazard(store.tensor)
-    return bool(pairs)

@@ -1,9 +1,11 @@
-"""Recognises sums of products, the shape that matrix units compute."""
+"""Recognises sums of products, the shape that matrix units compute, and the operands that they can take."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
+from deg.compiler.algebra import convert
+from deg.compiler.dtypes import HALVES
 from deg.compiler.expr import Expr, const, static
 
 SHORTEST = 9
@@ -64,3 +66,25 @@ def separate(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product | Non
         return None
     left, right, outside = map(multiply, sides)
     return Product(reduction, left, right, outside)
+
+
+def narrow_types(value: Expr) -> set[str]:
+    """The 16-bit types that hold this value exactly."""
+    match value.op, value.args:
+        case "const", _:
+            return {half for half in HALVES if convert(convert(value, "f32"), half).attr == value.attr}
+        case _ if value.dtype == "bool" or (value.dtype == "i32" and value.low >= -256 and value.high <= 256):
+            return set(HALVES)
+        case "convert", (source,) if value.dtype == "f32":
+            return (
+                {source.dtype} if source.dtype in HALVES else set() if source.dtype == "f64" else narrow_types(source)
+            )
+        case ("select", (_, *parts)) | ("neg" | "abs" | "min" | "max", parts) if value.dtype == "f32":
+            return set.intersection(*[narrow_types(part) for part in parts])
+        case "mul", (a, b) if any(one.op == "convert" and one.args[0].dtype == "bool" for one in (a, b)):
+            return narrow_types(a) & narrow_types(b)
+    return set()
+
+
+def operand_type(operands: Iterable[Expr]) -> str:
+    return min(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")

@@ -11,7 +11,8 @@ from deg.compiler.algebra import ceil_div, equal, maximum, terms
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.expr import Expr, const, static, walk
 from deg.compiler.ir import Domain, Store
-from deg.compiler.schedules.emit import UNROLLED, Context, Emitter, Scope, check_in_place, extent_of
+from deg.compiler.schedules.emit import UNROLLED, Context, Emitter, Scope, extent_of
+from deg.compiler.schedules.in_place import check_in_place
 from deg.compiler.schedules.tiles import RowsShape
 from deg.compiler.tile import Axis, Kernel
 
@@ -77,7 +78,7 @@ class _Rows(Emitter):
         return next((axis for axis in (self.lanes, self.down) if axis and self.is_free(axis, reduction, scope)), None)
 
 
-def schedule(stores: Sequence[Store], context: Context) -> Kernel:
+def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) -> Kernel:
     """The domains are the same, but that some may lack the last index."""
     domain = max((store.domain for store in stores), key=len)
     column = column_of(stores)
@@ -94,7 +95,7 @@ def schedule(stores: Sequence[Store], context: Context) -> Kernel:
     streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
     down = not across and _goes_down(stores, column)
-    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, down=down))
+    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, urgent and not across, down))
 
     code = _Rows(context, tile.lanes, width if across else None, tile.rows if down else None)
     chunks = maximum(ceil_div(maximum(domain[column], 0), tile.lanes.size), 1) if column else const(1)

@@ -13,7 +13,8 @@ from deg.compiler import ir
 from deg.compiler.algebra import all_of, ceil_div, equal, maximum
 from deg.compiler.expr import Expr, const, index, static, walk
 from deg.compiler.ir import Domain, Statement, Store, Tensor
-from deg.compiler.schedules.emit import Context, Emitter, Hazard, Place, Scope, extent_of, overwritten_reads
+from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of
+from deg.compiler.schedules.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.products import factors_of, flat_product, multiply
 from deg.compiler.schedules.tiles import ScanShape
 from deg.compiler.tile import Axis, Kernel, axes_of

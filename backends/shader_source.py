@@ -6,6 +6,7 @@ import math
 import re
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -167,47 +168,53 @@ def _steps(butterfly: Butterfly, subgroup: int) -> tuple[list[int], list[tuple[i
     return shuffles, exchanges
 
 
-_bodies: weakref.WeakKeyDictionary[Kernel, dict[str, dict]] = weakref.WeakKeyDictionary()
+@dataclass(frozen=True)
+class _Body:
+    """The text of `main` and what it needs around it. This is nearly all the work, and no subgroup size changes it."""
+
+    text: str
+    helpers: set[str]
+    storage: dict[str, Storage]
+    fields: list[tuple[str, str]]
+    runs: int
+    butterflies: dict[Butterfly, int]
+    scaled_rows: int
 
 
-def _body(kernel: Kernel, plan: Plan, language: str) -> dict:
-    """All that does not depend on subgroups, which is nearly all the work."""
-    known = _bodies.setdefault(kernel, {})
-    if language not in known:
-        code = Matrices(kernel, plan.target) if "matrix" in kernel.options else Dots(kernel)
-        code.body(kernel.body)
-        listing = _Shader(code, plan, DIALECTS[language])
-        lines = listing.block(listing.body)
-        text = template(f"shader/{language}.jinja").module.block(lines, "  ", listing.dialect.types)  # type: ignore[attr-defined]
-        known[language] = {
-            "body": text,
-            "helpers": set(re.findall(r"\bdeg_(\w+)\(", text)),
-            "storage": listing.storage,
-            "fields": [
-                (listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters
-            ],
-            "tile_runs": code.shared_size,
-            "bases": code.butterflies,
-            "scaled_rows": code.scaled_rows if isinstance(code, Matrices) else 0,
-        }
-    return known[language]
+_bodies: weakref.WeakKeyDictionary[Kernel, dict[str, _Body]] = weakref.WeakKeyDictionary()
+
+
+def _lower(kernel: Kernel, plan: Plan, language: str) -> _Body:
+    code = Matrices(kernel, plan.target) if "matrix" in kernel.options else Dots(kernel)
+    code.body(kernel.body)
+    listing = _Shader(code, plan, DIALECTS[language])
+    macros: Any = template(f"shader/{language}.jinja").module
+    text = macros.block(listing.block(listing.body), "  ", listing.dialect.types)
+    fields = [(listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters]
+    helpers = set(re.findall(r"\bdeg_(\w+)\(", text))
+    scaled_rows = code.scaled_rows if isinstance(code, Matrices) else 0
+    return _Body(text, helpers, listing.storage, fields, code.shared_size, code.butterflies, scaled_rows)
 
 
 def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
-    body = _body(kernel, plan, target.language)
-    butterflies = [(_name(one), one, *_steps(one, target.subgroup)) for one in body["bases"]]
-    runs = max(
-        [body["tile_runs"], *(body["bases"][one] + kernel.threads for _, one, _, shared in butterflies if shared)]
-    )
-    if (
-        needed := (runs + ("uniform" in body["helpers"])) * VECTOR_BYTES + 4 * body["scaled_rows"]
-    ) > target.shared_bytes:
-        raise UnsupportedError(
-            f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {target.shared_bytes}"
-        )
+    known, dialect = _bodies.setdefault(kernel, {}), DIALECTS[target.language]
+    if target.language not in known:
+        known[target.language] = _lower(kernel, plan, target.language)
+    body = known[target.language]
+    butterflies = [(_name(one), one, *_steps(one, target.subgroup)) for one in body.butterflies]
+    exchanging = [body.butterflies[one] + kernel.threads for _, one, _, exchanges in butterflies if exchanges]
+    runs = max([body.runs, *exchanging])
+    needed = (runs + ("uniform" in body.helpers)) * VECTOR_BYTES + 4 * body.scaled_rows
+    if needed > target.shared_bytes:
+        limit = target.shared_bytes
+        raise UnsupportedError(f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {limit}")
     matrix = kernel.options["matrix"][0] if "matrix" in kernel.options else None
     source = template("shader/module.jinja").render(
-        body,
+        body=body.text,
+        helpers=body.helpers,
+        storage=body.storage,
+        fields=body.fields,
+        scaled_rows=body.scaled_rows,
         program=plan.program,
         kernel=kernel,
         target=target,
@@ -215,13 +222,9 @@ def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         shuffles=any(shuffles for _, _, shuffles, _ in butterflies),
         runs=runs,
         matrix=matrix,
-        types=DIALECTS[target.language].types,
-        op=lambda name, *operands: (
-            spell(DIALECTS[target.language].operations[name], [Text(one) for one in operands]).code
-        ),
+        types=dialect.types,
+        op=lambda name, *operands: spell(dialect.operations[name], [Text(one) for one in operands]).code,
     )
-    bindings = [
-        Binding(name, piece, one.writable) for name, one in body["storage"].items() for piece in range(one.pieces)
-    ]
+    bindings = [Binding(name, piece, one.writable) for name, one in body.storage.items() for piece in range(one.pieces)]
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
     return Shader(kernel.name, source, parameters, tuple(bindings), target.subgroup if matrix else 0)

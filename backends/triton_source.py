@@ -228,7 +228,7 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
     name = identifier(kernel.name)
     unaligned = [name for one, name in listing.pointers.items() if one.grain * DTYPES[one.dtype].size < VECTOR_BYTES]
-    overlap = (1 if kernel.schedule in ("attend", "merge") else 2) if plan.target.architecture == "sm_90" else 0
+    overlap = plan.target.architecture == "sm_90"
     function = template("triton/function.jinja").render(
         name=name,
         kernel=kernel,

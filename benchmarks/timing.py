@@ -16,11 +16,6 @@ _BEYOND_THE_CACHE = 2e8  # bytes
 _NOISE = np.random.default_rng(0).standard_normal(2**20 + 1, np.float32)
 
 
-def half_of(backend: str) -> str:
-    """Each backend runs in its native 16-bit type."""
-    return "bf16" if backend == "triton" else "f16"
-
-
 def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[str, Any]]:
     """Several sets of a workload's tensors, outputs included."""
     spec = deg.ops[work.kernel].spec

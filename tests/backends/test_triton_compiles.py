@@ -11,12 +11,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, SPECS
+from support import ROOT, library
 
 from deg.backends.code import plan_for, triton_for
 from deg.compiler.cases import variant_of
 from deg.compiler.elaborate import elaborate
-from deg.compiler.parser import load_specs
 from deg.compiler.target import Target
 
 GPUS = {
@@ -27,22 +26,20 @@ TRITON_TYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bool": "i1"}
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("path", sorted(SPECS.glob("*.deg")), ids=lambda path: path.stem)
-def test_every_kernel_compiles(path, gpu, tmp_path):
+def test_every_kernel_compiles(gpu, tmp_path):
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(
-        [sys.executable, __file__, path, gpu], env=os.environ | settings, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, __file__, gpu], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == list(load_specs([path]))
+    assert done.stdout.split() == list(library())
 
 
-def compile_function(function, gpu, folder):
+def compile_function(kernel, plan, gpu, folder):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    function = triton_for(kernel, plan)
     path = Path(folder, f"{function.name}.py")
     path.write_text(function.source, encoding="utf-8")
     found = importlib.util.spec_from_file_location(function.name, path)
@@ -50,31 +47,31 @@ def compile_function(function, gpu, folder):
     found.loader.exec_module(module)
     jitted = getattr(module, function.name)
 
-    elements = {name: TRITON_TYPES.get(dtype, dtype) for name, dtype in function.buffers}
-    types = [f"*{element}" for element in elements.values()]
+    elements = {tensor.name: TRITON_TYPES.get(tensor.dtype, tensor.dtype) for tensor in kernel.tensors}
+    types = [f"*{TRITON_TYPES.get(dtype, dtype)}" for _, dtype in function.buffers]
     types += [f"tensordesc<{elements[window.buffer]}{list(window.block)}>" for window in function.windows]
     types += ["fp32" if dtype == "f32" else "i32" for _, dtype in function.parameters]
     aligned = {
         (place,): [["tt.divisibility", 16]]
-        for place, parameter in enumerate(jitted.params[: len(elements)])
+        for place, parameter in enumerate(jitted.params[: len(function.buffers)])
         if not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
     }
     source = ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)), attrs=aligned)
     return triton.compile(source, GPUTarget(*GPUS[gpu][0]), function.options)
 
 
-def compile_file(path, gpu):
+def compile_library(gpu):
     """Compiles each kernel's last case, which is a 16-bit one. Of many tiles, it takes the smallest and the largest."""
     target = GPUS[gpu][1]
-    for name, spec in load_specs([Path(path)]).items():
+    for name, spec in library().items():
         plan = plan_for(elaborate(spec, variant_of(spec, spec.cases[-1])), target)
         products = [kernel for kernel in plan.kernels if kernel.schedule == "contract"]
         for kernel in (one for one in plan.kernels if one not in products[1:-1]):
             with tempfile.TemporaryDirectory() as folder:
-                compiled = compile_function(triton_for(kernel, plan), gpu, folder)
+                compiled = compile_function(kernel, plan, gpu, folder)
             assert compiled.metadata.shared <= target.shared_bytes, f"{kernel.name}: {compiled.metadata.shared} bytes"
         print(name)
 
 
 if __name__ == "__main__":
-    compile_file(*sys.argv[1:])
+    compile_library(sys.argv[1])

@@ -4,7 +4,7 @@ from functools import cache
 
 import formulas_of_users_kernels
 import pytest
-from calls import assert_passes
+from calls import assert_passes, trial_of
 from formulas import assert_follows_formula
 from support import ROOT
 
@@ -43,6 +43,30 @@ def test_they_get_the_fast_schedules(schedule, names):
     for name in names.split():
         plan = plan_for(first_trial(name).program, Target("triton", architecture="sm_90", cores=132))
         assert schedule in {kernel.schedule for kernel in plan.kernels}, name
+
+
+REAL_SIZES = {
+    "geglu": dict(M=200, N=512, K=576),
+    "norm_linear": dict(M=200, N=512, K=576),
+    "lora": dict(M=200, N=512, K=576, RANK=64),
+    "router": dict(S=200, E=128, K=1024),
+    "bmm": dict(B=3, M=200, N=256, K=320),
+    "bmm_transposed": dict(B=3, M=200, N=256, K=320),
+    "conv2d": dict(B=2, C=64, H=16, WIDTH=16, O=64, R=3, stride=1),
+    "latent_attention": dict(L=2, H=16, RANK=512, ROPE=64, N=1100, length=[1100, 300], scale=0.04),
+    "masked_attention": dict(B=2, N=197, H=4, D=64),
+    "rwkv6": dict(B=2, L=40, H=4, D=64),
+    "linear_attention": dict(B=2, L=40, K=128, V=128),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_real_sizes(name, compiled_backend):
+    trial = trial_of(KERNELS[name], T="bf16", **REAL_SIZES[name])
+    got = assert_passes(trial, compiled_backend)
+    for row in trial.rows[:1]:
+        trial.ensure_invariant(got, row, compiled_backend)
 
 
 def test_stores_that_tile_an_output_need_no_zero_fill():

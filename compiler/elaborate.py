@@ -16,7 +16,6 @@ from deg.compiler.ir import Loop, Program, Statement, Store, Tensor, Variant
 from deg.compiler.source import suggest
 from deg.compiler.spec import Parameter, Spec
 from deg.compiler.translate import (
-    Builtin,
     Indexed,
     Scope,
     Translator,
@@ -283,9 +282,10 @@ class _Elaborator(Translator):
 
     def stored_values(self, line: ast.stmt, targets: list[ast.Subscript], value: ast.expr, scope: Scope) -> list[Expr]:
         if len(targets) == 2:
-            if not (isinstance(value, ast.Call) and self.value(value.func, scope) == Builtin("attend")):
+            mean = None if isinstance(value, ast.Tuple) else self.number(value, scope)
+            if mean is None or mean not in self.log_sums:
                 raise self.fail(value, "only `attend` gives two values", "Write one store a line.")
-            return list(self.attend(value, scope))
+            return [mean, self.log_sums[mean]]
         if isinstance(line, ast.AugAssign):
             if self.targets[self.source.quote(targets[0].value)][0].role != "state":
                 mend = "Write `y[...] = y[...] + ...` for an `inout`; to add many values, use `sum`."
@@ -297,7 +297,8 @@ class _Elaborator(Translator):
         dtype = self.value(form.value, block.scope)
         if not isinstance(dtype, Type) or dtype.name not in NAMED_TYPES:
             raise self.fail(form.value, "this is not a type", "Write `s: state(f32[B, D])`.")
-        shape = tuple(self.integer(item, block.scope, "a dimension") for item in items_of(form))
+        items = [item.value if isinstance(item, ast.Starred) else item for item in items_of(form)]
+        shape = tuple(self.integer(item, block.scope, "a dimension") for item in items)
         if not shape or not all(host.is_host(extent) for extent in shape):
             raise self.fail(form, "a state's shape is made of dimensions", "Write `s: state(f32[B, D])`.")
         model = Tensor(name, "u8" if dtype.name == "u4" else dtype.name, shape, "state")

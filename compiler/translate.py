@@ -85,6 +85,8 @@ class Translator:
         self.labels: dict[Expr, str] = {}
         self.spans: dict[Expr, Expr] = {}
         """For each index, the first dimension that it has subscripted bare in this statement."""
+        self.log_sums: dict[Expr, Expr] = {}
+        """The log-sum-exp that goes with the value of each `attend`."""
         self.live: list[Expr] = []
         """The indices in scope, those hidden behind a helper's arguments included."""
         self._inlining: list[ast.FunctionDef] = []
@@ -224,7 +226,9 @@ class Translator:
         if isinstance(callee, Helper):
             return self._inline(callee, syntax, scope)
         if callee == Builtin("attend"):
-            return self.attend(syntax, scope)[0]
+            mean, log_sum = self._attend(syntax, scope)
+            self.log_sums[mean] = log_sum
+            return mean
         if syntax.keywords:
             raise self.fail(syntax.keywords[0], f"`{name}` takes no keyword arguments", "Pass them by position.")
         match callee, syntax.args:
@@ -330,7 +334,7 @@ class Translator:
             count = over_clauses(const(1))
         return apply("div", over_clauses(real(body)), maximum(count, 1))
 
-    def attend(self, syntax: ast.Call, scope: Scope) -> tuple[Expr, Expr]:
+    def _attend(self, syntax: ast.Call, scope: Scope) -> tuple[Expr, Expr]:
         """The weighted mean and the log-sum-exp."""
         base = const(math.e)
         for keyword in syntax.keywords:

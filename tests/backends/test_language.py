@@ -155,6 +155,20 @@ def test_helpers_and_constants(backend, load):
     ]
 
 
+def test_a_helper_may_return_an_attend_for_two_outputs(backend, load):
+    kernel = load("""
+        def pooled(scores, values):
+            return attend({scores[n]: values[n] for n in len(scores)}, base=2)
+
+        @kernel(batch=R)
+        def pool(x: f32[*R, N], *, y: out(f32[*R]), lse: out(f32[*R])):
+            doubled: state(f32[*R, N])
+            doubled[r, n] = 2 * x[r, n]
+            y[r], lse[r] = pooled(x[r, :], doubled[r, :])
+    """).pool
+    assert_close(np.array(call(kernel, backend, floats([0, 1]))), [[4 / 3], [math.log2(3)]])
+
+
 def test_reads_see_the_entry_and_stores_keep_their_order(backend, load):
     kernel = load("""
         @kernel

@@ -21,6 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from deg.backends import code
 from deg.backends.code import TritonFunction
+from deg.compiler import host
 from deg.compiler.errors import BackendError
 from deg.compiler.plan import Launch, Plan
 from deg.compiler.target import Target
@@ -140,7 +141,9 @@ def _plan(job: Job, target: Target) -> tuple[Plan, list[Launch], dict[str, int]]
 def _pass(job: Job, plan: Plan, launch: Launch, places: dict[str, int], place: torch.device) -> _Pass:
     function = _function_of(launch.kernel, plan)
     buffers = tuple(places[name] for name, _ in function.buffers)
-    windows = tuple((places[one.buffer], _matrix(job.layouts[one.buffer], one.block)) for one in function.windows)
+    windows = tuple(
+        (places[one.buffer], _matrix(_layout_of(one.buffer, job, plan), one.block)) for one in function.windows
+    )
     parameters = tuple(_parameter(launch.values[name], dtype) for name, dtype in function.parameters)
     draft = _Pass(function, None, launch.groups, buffers, windows, parameters)
     try:
@@ -148,6 +151,12 @@ def _pass(job: Job, plan: Plan, launch: Launch, places: dict[str, int], place: t
     except Exception as error:
         raise failure(f"could not compile {function.name}", error) from error
     return _Pass(function, kernel, launch.groups, buffers, windows, parameters)
+
+
+def _layout_of(buffer: str, job: Job, plan: Plan) -> Layout:
+    if scratch := plan.scratch.get(buffer):
+        return dense(scratch.dtype, tuple(host.evaluate(extent, job.values) for extent in scratch.shape))
+    return job.layouts[buffer]
 
 
 def _parameter(value: Any, dtype: str) -> float | int:

@@ -65,7 +65,8 @@ def chart(results: Times) -> str:
         for backend, (_, colour) in reversed(BACKENDS.items()):
             x = x_of(times[backend] / (peer[1] if peer else times["floor"]))
             parts.append(f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}" fill-opacity="0.85"/>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 10}" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 10}" {font}>'
     return "\n".join([head, *parts, "</svg>\n"])
 
 

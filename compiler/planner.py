@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from deg.compiler import ir, long_sums, packing
+from deg.compiler.algebra import convert, select, widen
 from deg.compiler.cut import Cutter, Pass
 from deg.compiler.expr import Expr, const, deep_recursion, node, replace, size
 from deg.compiler.ir import Loop, Program, Statement, Store, Tensor
@@ -23,16 +24,40 @@ from deg.compiler.tile import Kernel
 def make_plan(program: Program, target: Target, tiler: Tiler) -> Plan:
     saved: list[Tensor] = []
     with deep_recursion():
+        body = _joined(program.body)
         while True:
             planner = _Planner(Context(program, target, tiler, {}))
             try:
-                steps = planner.finish(planner.block(planner.with_snapshots(program.body, saved)))
+                steps = planner.finish(planner.block(planner.with_snapshots(body, saved)))
             except Hazard as hazard:
                 saved.append(hazard.tensor)
                 continue
             used = {buffer.name for kernel in kernels_in(steps) for buffer in kernel.buffers}
             scratch = {name: tensor for name, tensor in planner.context.scratch.items() if name in used}
             return Plan(program, target, steps, scratch, tuple(dict.fromkeys(planner.notes)))
+
+
+def _joined(body: Sequence[Statement]) -> list[Statement]:
+    """Makes one store of those to the same elements of an output, as the two sides of an `if` often are."""
+    result: list[Statement | None] = []
+    latest: dict[Tensor, tuple[int, Store]] = {}
+    for one in body:
+        if isinstance(one, Loop):
+            result.append(dataclasses.replace(one, body=tuple(_joined(one.body))))
+            latest.clear()
+            continue
+        place, last = latest.get(one.tensor, (0, None))
+        same = last and (last.subscripts, last.domain) == (one.subscripts, one.domain)
+        if last and same and one.tensor.is_argument and set(one.domain) <= set(one.subscripts):
+            guard = const(True) if last.guard is ~one.guard else last.guard | one.guard
+            value = convert(select(one.guard, widen(one.value), widen(last.value)), one.tensor.dtype)
+            result[place], one = (
+                None,
+                Store(one.tensor, one.subscripts, value, one.domain, guard, f"{last.text}; {one.text}"[:400]),
+            )
+        latest[one.tensor] = len(result), one
+        result.append(one)
+    return [one for one in result if one]
 
 
 def _reads(stores: Iterable[Store]) -> set[Tensor]:

@@ -43,7 +43,7 @@ def cached_bytes(key_parts: KeyParts, build: Callable[[], bytes]) -> bytes:
 
 
 def cached_file(key_parts: KeyParts, suffix: str, build: Callable[[], bytes]) -> Path:
-    """A file that holds just what `build` gives, for tools that want a path. It lasts at least as long as the process."""
+    """A file that holds just what `build` gives, for tools that want a path. It lasts as long as the process."""
     content = cached_bytes(key_parts, build)
     name = _name([*key_parts, "file"], suffix)
     try:

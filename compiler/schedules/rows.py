@@ -16,7 +16,7 @@ from deg.compiler.schedules.in_place import check_in_place
 from deg.compiler.schedules.tiles import RowsShape
 from deg.compiler.tile import Axis, Kernel
 
-_DEEP = 128
+_DEEP = 128  # terms; a shorter sum down a column is a loop in each thread
 
 
 def outermost_heavy(roots: Sequence[Expr]) -> list[Expr]:

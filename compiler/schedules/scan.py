@@ -33,86 +33,93 @@ def _slots(tensor: Tensor) -> list[Slot]:
     return [(tensor.name.rsplit(".", 1)[0], axis) for axis in range(len(tensor.shape))]
 
 
-def state_loads(roots: Sequence[Expr]) -> list[Expr]:
+def _state_loads(roots: Sequence[Expr]) -> list[Expr]:
     return [load for load in ir.loads_in(roots) if load.attr.role == "state"]
 
 
 def _uses(store: Store) -> list[tuple[Expr, Slot, Expr]]:
     """Each subscript of a state in this store, with its slot and extent."""
-    accesses = [(load.attr, load.args) for load in state_loads(store.expressions)]
+    accesses = [(load.attr, load.args) for load in _state_loads(store.expressions)]
     accesses += [(store.tensor, store.subscripts)] * (store.tensor.role == "state")
     return [use for tensor, at in accesses for use in zip(at, _slots(tensor), tensor.shape, strict=True)]
 
 
-class _Scan(Emitter):
-    def __init__(self, body: Sequence[Statement], context: Context) -> None:
-        super().__init__(context)
-        self.family: dict[Slot, Slot] = {}
-        self.registers: dict[Tensor, Expr] = {}
-        extents: dict[Slot, Expr] = {}
-        summed = []
-        for store in ir.stores_in(body):
-            uses = _uses(store)
-            first: dict[Expr, Slot] = {}
-            if not uses:
-                raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
-            for subscript, slot, extent in uses:
-                if subscript.op != "index":
-                    raise Unfit("the state is read at a computed position")
-                extents[slot] = extent
-                self.family[self.root(slot)] = self.root(first.setdefault(subscript, slot))
-                summed += [slot] * (subscript not in store.domain)
-            if any(store.domain.get(subscript, extent) is not extent for subscript, _, extent in uses):
-                raise Unfit("an index ranges over only part of the state")
-        if any(extent is not extents[self.root(slot)] for slot, extent in extents.items()):
+class _Families:
+    """Which axes of the states go together. A family is known by one of its slots, its root."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.parents: dict[Slot, Slot] = {}
+        self.extents: dict[Slot, Expr] = {}
+        self.names: dict[Slot, str] = {}
+        summed = {slot for store in stores for slot in self.join(store)}
+        if any(extent is not self.extents[self.root(slot)] for slot, extent in self.extents.items()):
             raise Unfit("states of different extents share an index")
         if len(inner := {self.root(slot) for slot in summed}) > 1:
             raise Unfit("more than one axis of the state is summed over")
         self.inner = next(iter(inner), None)
-        length = static(extents[self.inner]) if self.inner else 1
-        if not length or length > _LONGEST_INNER:
+        states = [store.tensor for store in stores if store.tensor.role == "state"]
+        widest = [self.root(slot) for slot in _slots(max(states, key=lambda state: len(state.shape)))]
+        self.inner_last = widest[-1] == self.inner
+        self.column = next((root for root in reversed(widest) if root != self.inner), None)
+        roots = dict.fromkeys([*widest, *map(self.root, self.extents)])
+        self.indices = {root: index(f"{self.names.get(root, 's')}.{number}") for number, root in enumerate(roots)}
+        self.outer = [root for root in roots if root not in (self.inner, self.column)]
+
+    def join(self, store: Store) -> list[Slot]:
+        """Joins the slots that share an index in a store. Gives those that it sums over."""
+        if not (uses := _uses(store)):
+            raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
+        first: dict[Expr, Slot] = {}
+        for subscript, slot, extent in uses:
+            if subscript.op != "index":
+                raise Unfit("the state is read at a computed position")
+            if store.domain.get(subscript, extent) is not extent:
+                raise Unfit("an index ranges over only part of the state")
+            self.extents[slot] = extent
+            self.parents[self.root(slot)] = self.root(first.setdefault(subscript, slot))
+            if "." not in subscript.attr:
+                self.names.setdefault(slot, subscript.attr)
+        return [slot for subscript, slot, _ in uses if subscript not in store.domain]
+
+    def root(self, slot: Slot) -> Slot:
+        while self.parents.get(slot, slot) != slot:
+            slot = self.parents[slot]
+        return slot
+
+    def index_of(self, slot: Slot) -> Expr:
+        return self.indices[self.root(slot)]
+
+    def domain(self, *roots: Slot | None) -> Domain:
+        return {self.indices[root]: self.extents[root] for root in roots if root}
+
+
+class _Scan(Emitter):
+    def __init__(self, families: _Families, context: Context) -> None:
+        super().__init__(context)
+        self.families = families
+        self.registers: dict[Tensor, Expr] = {}
+        outer, columns = families.domain(*families.outer), families.domain(families.column)
+        inner = families.domain(families.inner)
+        self.length = static(extent_of(inner))
+        if not self.length or self.length > _LONGEST_INNER:
             raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
-        widest = max(
-            (store.tensor for store in ir.stores_in(body) if store.tensor.role == "state"), key=lambda t: len(t.shape)
-        )
-        order = list(dict.fromkeys(self.root(slot) for slot in [*_slots(widest), *extents]))
-        free = [slot for slot in order if slot != self.inner]
-        column = next((slot for slot in map(self.root, reversed(_slots(widest))) if slot != self.inner), None)
-        names = {
-            self.root(slot): one.attr
-            for store in ir.stores_in(body)
-            for one, slot, _ in _uses(store)
-            if "." not in one.attr
-        }
-        self.keys = {slot: index(f"{names.get(slot, 's')}.{number}") for number, slot in enumerate(order)}
-
-        def domain(slots: Sequence[Slot | None]) -> Domain:
-            return {self.keys[slot]: extents[slot] for slot in slots if slot}
-
-        outer, columns = domain([slot for slot in free if slot != column]), domain([column])
-        inner_last = self.root(_slots(widest)[-1]) == self.inner
-        self.tile = tile = context.tiler.scan(ScanShape(length, static(extent_of(columns)), inner_last))
+        self.tile = tile = context.tiler.scan(ScanShape(self.length, static(extent_of(columns)), families.inner_last))
         chunks = ceil_div(extent_of(columns), tile.columns.size)
         which, chunk = self.group_digits([extent_of(outer), chunks])
         self.groups = extent_of(outer) * chunks
         self.places = self.place(outer, which, const(True))
         self.places |= self.along(tile.columns, columns, chunk * tile.columns.size)[0]
-        self.places |= self.along(tile.inner, domain([self.inner]), const(0))[0]
-        self.length = length
+        self.places |= self.along(tile.inner, inner, const(0))[0]
         # Where a store lacks a family, every workgroup along it has the same value, and the first stores it.
-        self.leads = {key: equal(self.places[key].value, 0) for key in outer} | dict.fromkeys(columns, equal(chunk, 0))
-
-    def root(self, slot: Slot) -> Slot:
-        while self.family.get(slot, slot) != slot:
-            slot = self.family[slot]
-        return slot
+        self.leads = {one: equal(self.places[one].value, 0) for one in outer} | dict.fromkeys(columns, equal(chunk, 0))
 
     def place_of(self, slot: Slot) -> Place:
-        return self.places[self.keys[self.root(slot)]]
+        return self.places[self.families.index_of(slot)]
 
     def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
         whole = reduction.args[0] is const(0) and static(reduction.args[1]) == self.length
-        return self.tile.inner if whole and self.inner and self.is_free(self.tile.inner, reduction, scope) else None
+        usable = whole and self.families.inner and self.is_free(self.tile.inner, reduction, scope)
+        return self.tile.inner if usable else None
 
     def compute(self, value: Expr, scope: Scope) -> Expr:
         """Takes factors that are the same along the inner axis out of sums and products, to shorten each step."""
@@ -152,10 +159,10 @@ class _Scan(Emitter):
                 self.statements(statement.body, steps | {statement.index: place}, in_place)
 
     def one_store(self, store: Store, steps: Scope, in_place: bool) -> None:
-        families = {one: self.root(slot) for one, slot, _ in _uses(store) if one in store.domain}
+        families = {one: self.families.index_of(slot) for one, slot, _ in _uses(store) if one in store.domain}
         if len(set(families.values())) < len(families):
             raise Unfit("one element of the state needs others along the same axis")
-        scope = steps | {one: self.place_of(slot) for one, slot in families.items()}
+        scope = steps | {one: self.places[family] for one, family in families.items()}
         if store.tensor.role == "state":
             self.add("comment", attr=store.text)
             value = self.value(store.value, scope)
@@ -165,7 +172,7 @@ class _Scan(Emitter):
                 axes = [leaf.attr for one in store.domain for leaf in scope[one].value.free if leaf.op == "lane"]
                 self.registers[store.tensor] = self.variable(store.tensor.name.rsplit(".", 1)[0], value, axes)
             return
-        present = {self.keys[slot] for slot in families.values()}
+        present = set(families.values())
         with contextlib.ExitStack() as loops:
             for one, extent in store.domain.items():
                 if one not in scope:
@@ -178,16 +185,15 @@ class _Scan(Emitter):
 def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
     """A tensor may be read into the state before the loop, and stored from the same elements after it."""
     stores = list(ir.stores_in(body))
-    if len({one.tensor for one in stores if one.tensor.role != "state"}) < sum(
-        one.tensor.role != "state" for one in stores
-    ):
+    outputs = [one.tensor for one in stores if one.tensor.role != "state"]
+    if len(set(outputs)) < len(outputs):
         raise Unfit("an output is stored twice")
     found = set()
     for writer, load in overwritten_reads(stores):
         if writer.tensor.role == "state":
             continue
         readers = [one for one in stores if load in walk(one.expressions)]
-        sources = [one.attr for one in state_loads([writer.value]) if one.args == writer.subscripts]
+        sources = [one.attr for one in _state_loads([writer.value]) if one.args == writer.subscripts]
         for reader in readers:
             at = (reader.subscripts[0], *load.args[1:]) if load in context.program.trusted else load.args
             direct = reader in body and writer in body and stores.index(reader) < stores.index(writer)
@@ -203,13 +209,8 @@ def schedule(body: Sequence[Statement], context: Context) -> Kernel:
     """`body` runs from the first statement that touches a state to the last."""
     if not any(store.tensor.role == "state" for store in ir.stores_in(body)):
         raise Unfit("it carries no state")
-    code = _Scan(body, context)
+    code = _Scan(_Families(list(ir.stores_in(body))), context)
     code.statements(body, {}, _check_in_place(body, context))
     tile = code.tile
     note = f"state in registers: {tile.inner.size} x {tile.columns.size} a workgroup, {tile.threads} threads"
-    return code.kernel(
-        "scan",
-        code.groups,
-        tile.threads,
-        notes=(note,),
-    )
+    return code.kernel("scan", code.groups, tile.threads, notes=(note,))

@@ -46,7 +46,9 @@ def helper_of(translator: Translator, function: ast.FunctionDef, scope: Scope) -
             case ast.Return(ast.expr()) if line is body[-1]:
                 continue
         raise fail(line, "a helper is constants and then one `return`", "Write `def f(a, b): return ...`.")
-    parts = [(parent, child) for line in body for parent in ast.walk(line) for child in ast.iter_child_nodes(parent)]
+    parents = [one for root in (*body, *arguments.defaults) for one in ast.walk(root)]
+    parts = [(parent, child) for parent in parents for child in ast.iter_child_nodes(parent)]
+    parts += [(function, default) for default in arguments.defaults]
     local = {*names, *(one.id for _, one in parts if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store))}
     for parent, child in parts:
         literal = getattr(child, "value", 0) if isinstance(child, ast.Constant) else 0

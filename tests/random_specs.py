@@ -15,6 +15,7 @@ import numpy as np
 from deg.compiler.dtypes import DTYPES
 
 SMALL = (1, 2, 2, 3, 3, 4, 5)
+EMPTY = (0, 0, 1, 2, 3, 9, 16)
 TILED = (1, 2, 3, 5, 8, 9, 12, 16, 17, 24, 33, 40, 64, 70, 130)
 LONG = (256, 600, 1030, 2100)
 EDGES = (0, 1, -1, 2, 3, -7, 8, 31, 32, 33, 255, 65536, 2**31 - 1, -(2**31), 2**30 + 1)
@@ -412,7 +413,7 @@ class _Writer:
             case "int":
                 values = generator.integers(0, 256, shape)
                 if tensor.type == "u4" and tensor.role == "inout":  # the spare half of a byte is not kept
-                    values[..., -1] %= 16 if self.sizes[tensor.dimensions[-1]] % 2 else 256
+                    values[..., -1:] %= 16 if self.sizes[tensor.dimensions[-1]] % 2 else 256
             case _:
                 values = generator.integers(0, 2, shape) if tensor.kind == "bool" else generator.integers(-2, 4, shape)
         return values.astype(dtype)

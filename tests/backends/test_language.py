@@ -246,6 +246,21 @@ def test_nested_loops_and_states_under_if(backend, load):
     assert (y.tolist(), steps.tolist()) == ([[0, 2, 0], [0, 3 - 16777217, 3]], [3])
 
 
+def test_an_empty_state_does_not_stop_another(backend, load):
+    kernel = load("""
+        @kernel(dynamic=[A])
+        def two(a: f32[A], x: f32[L, D], *, y: out(f32[A]), z: out(f32[D])):
+            p: state(f32[A])
+            s: state(f32[D])
+            for t in L:
+                p[i] += a[i]
+                s[d] += x[t, d]
+            y[i] = p[i]
+            z[d] = s[d]
+    """).two
+    assert call(kernel, backend, floats(), floats([1, 2], [3, 4]))[1].tolist() == [4, 6]
+
+
 def test_what_a_call_happens_not_to_store_is_zero(backend, load):
     kernels = load("""
         @kernel

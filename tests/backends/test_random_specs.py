@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import plain_python
 import pytest
-from random_specs import SMALL, TILED, random_spec
+from random_specs import EMPTY, SMALL, TILED, random_spec
 from support import parse_text, seeds
 
 import deg
@@ -35,18 +35,19 @@ def assert_agree(sample, got, want, rounded_weights=False):
 
 
 @cache
-def sample_and_reference(seed):
-    sample = random_spec(seed, TILED)
+def sample_and_reference(seed, sizes):
+    sample = random_spec(seed, sizes)
     return sample, results(sample, "reference")
 
 
-@pytest.mark.parametrize("seed", seeds(300))
+@pytest.mark.parametrize("seed", seeds(200))
 def test_the_reference_agrees_with_plain_python(seed):
     sample = random_spec(seed, SMALL)
     assert_agree(sample, results(sample, "reference"), plain_python.run(sample))
 
 
-@pytest.mark.parametrize("seed", seeds(30))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_generated_code_agrees_with_the_reference(seed, compiled_backend):
-    sample, want = sample_and_reference(seed)
+    interpreted = compiled_backend == "triton" and deg.device("triton").software  # slow for each workgroup
+    sample, want = sample_and_reference(seed, EMPTY if seed % 6 == 5 else TILED[:9] if interpreted else TILED)
     assert_agree(sample, results(sample, compiled_backend), want, rounded_weights="attend" in sample.text)

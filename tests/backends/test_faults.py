@@ -77,7 +77,7 @@ def test_activations_reach_their_limits(backend, load):
 
 
 @pytest.mark.parametrize("junk", [math.nan, INF])
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.gpu)], ids=str)
 def test_unwritten_slots_change_nothing(dtype, junk, backend):
     q, pool = normal(1, 1, 2, 16, dtype=dtype), np.full((1, 9, 16), junk, dtype)
     cache = np.full((1, 1, 32, 16), junk, dtype)

@@ -137,8 +137,9 @@ def test_a_tensor_of_more_than_2_31_elements(compiled_backend):
         assert_close(logits, ops.linear(tail[:2], tail, backend="reference"))
 
 
-def test_a_vocabulary_larger_than_a_binding(shader_backend):
-    device = adjusted(shader_backend, binding_bytes=2**27)
+@pytest.mark.parametrize("name", [pytest.param("vulkan", marks=pytest.mark.gpu), "webgpu"])
+def test_a_vocabulary_larger_than_a_binding(name):
+    device = adjusted(name, binding_bytes=2**27)
     distinct, x = normal(1187, 1024, dtype=F16), normal(1, 1024, dtype=F16) / 32
     table = device.array(np.tile(distinct, (128, 1)))  # 297 MiB
     ids = ints(0, 65535, 65536, 131071, 131072, 151935)

@@ -95,9 +95,10 @@ def test_chunks_of_keys_merge_alike_in_registers_and_in_scratch(keys, compiled_b
     invariance.check_attention(device, length=20, keys=keys, tokens=(7, 8) if keys > 2048 else (13, 14))
 
 
-def test_a_window_across_chunks_of_a_prefix(compiled_backend):
+@pytest.mark.parametrize("name", ["triton", "vulkan", pytest.param("webgpu", marks=pytest.mark.gpu)])
+def test_a_window_across_chunks_of_a_prefix(name):
     forks = [(0, 7, 1100), (3, 7, 1030)]
-    device = adjusted(compiled_backend, cores=1)
+    device = adjusted(name, cores=1)
     invariance.check_fork_attention(device, length=10, forks=forks, tokens=(9,), window=120)
 
 

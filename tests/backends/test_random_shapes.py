@@ -88,7 +88,7 @@ def check(seed, device):
     trial = random_trial(seed)
     got = checking.run(trial.kernel, trial.spec, trial.arguments, device)
     trial.error_of(got)
-    if seed % 3 == 0:
+    if seed % 3 == 1:
         for name, strided in on_views(trial, device).items():
             assert_same_bits(strided, got[name], f"`{name}`, on views,")
 

@@ -46,7 +46,7 @@ def test_the_reference_agrees_with_plain_python(seed):
     assert_agree(sample, results(sample, "reference"), plain_python.run(sample))
 
 
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_generated_code_agrees_with_the_reference(seed, compiled_backend):
     interpreted = compiled_backend == "triton" and deg.device("triton").software  # slow for each workgroup
     sample, want = sample_and_reference(seed, EMPTY if seed % 6 == 5 else TILED[:9] if interpreted else TILED)

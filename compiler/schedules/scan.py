@@ -63,6 +63,9 @@ class _Families:
         self.column = next((root for root in reversed(widest) if root != self.inner), None)
         roots = dict.fromkeys([*widest, *map(self.root, self.extents)])
         self.indices = {root: index(f"{self.names.get(root, 's')}.{number}") for number, root in enumerate(roots)}
+        for state in states:
+            if any(self.extents[root].low < 1 for root in roots.keys() - map(self.root, _slots(state))):
+                raise Unfit("one state lacks an axis of another, which may be empty and then leaves no workgroup")
         self.outer = [root for root in roots if root not in (self.inner, self.column)]
 
     def join(self, store: Store) -> list[Slot]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cross_section
 import pytest
-from calls import adjusted, assert_same_bits, at_default_limits, call, normal
+from calls import adjusted, assert_passes, assert_same_bits, at_default_limits, call, normal, trial_of
 from support import ROOT, has_gpu
 
 import deg
@@ -27,6 +27,13 @@ def test_default_limits_without_subgroups(check, shader_backend):
 @pytest.mark.parametrize("check", cross_section.CHECKS)
 def test_the_plain_tiles_of_a_large_gpu(check):
     check(adjusted("vulkan", cores=132, matrices=()))
+
+
+@pytest.mark.parametrize("depth", [3, 12, 16])
+def test_narrow_16_bit_heads(depth, shader_backend):
+    """A thread then has less than 16 bytes of a value to stage."""
+    trial = trial_of(deg.ops.attention, B=1, L=3, N=5, HQ=1, HK=1, D=depth, T="f16")
+    assert_passes(trial, at_default_limits(shader_backend))
 
 
 def test_a_tree_in_shared_memory_gives_the_bits_of_subgroups(shader_backend):

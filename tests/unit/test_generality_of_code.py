@@ -19,7 +19,7 @@ TARGETS = [
     Target("wgsl", subgroup=4, max_buffers=16),
 ]
 
-# Ordinary words of the trade, which the compiler may use in prose or for the structure that it finds.
+# Ordinary words of the trade, which the compiler may use so long as it compares no name with them.
 PLAIN_WORDS = {"attention", "linear", "softmax", "sample", "advance", "embedding"}
 
 # Names keep their lengths, by which lines are broken.
@@ -69,7 +69,8 @@ def test_a_renamed_copy_gets_the_same_code(name):
 
 def test_no_library_kernel_is_named_in_the_compiler():
     distinctive = "|".join(library().keys() - PLAIN_WORDS)
-    pattern = re.compile(rf"""\b({distinctive})\b|["']({"|".join(PLAIN_WORDS)})["']""")
+    quoted = f"""["']({"|".join(PLAIN_WORDS)})["']"""
+    pattern = re.compile(rf"\b({distinctive})\b|(==|!=|\bcase|\bin|with) ?[(\[{{]?{quoted}|{quoted}(:| in | ==)")
     folders = [ROOT / folder for folder in ("compiler", "backends", "templates", "runtime")]
     files = [
         path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".jinja", ".js", ".json")

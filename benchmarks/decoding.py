@@ -87,6 +87,7 @@ def transformers_step(compiled: bool, work: Workload) -> tuple[Step, str]:
     config = transformers.LlamaConfig(**work.fields)
     with torch.device(place):
         model = transformers.LlamaForCausalLM(config).to(dtype).eval()
+    cache: Any
     if compiled:
         cache = transformers.StaticCache(config=config, max_cache_len=work.prompt + WARM_STEPS + work.steps)
     else:

@@ -6,6 +6,9 @@ The model has the shape of Llama 3.2 1B and random bf16 weights. `--tiny` runs a
 import argparse
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -27,7 +30,7 @@ LENGTHS = (512, 431, 377, 300, 256, 129, 64, 37)
 STEPS = 8
 
 
-def timed(work, place):
+def timed(work: Callable[[], Any], place: str) -> tuple[Any, float]:
     """The result, and the milliseconds that it took."""
     wait = torch.cuda.synchronize if place == "cuda" else lambda: None
     wait()
@@ -37,7 +40,7 @@ def timed(work, place):
     return result, 1000 * (time.perf_counter() - start)
 
 
-def run(model, tokens, mask):
+def run(model: Any, tokens: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, float, float]:
     """Reads the prompts, then decodes the last tokens one by one. Gives all the logits and the two times."""
     # The unpatched model gets the right positions too, so that only its arithmetic can differ.
     positions, cache = (mask.cumsum(1) - 1).clamp(min=0), transformers.DynamicCache(config=model.config)
@@ -45,13 +48,13 @@ def run(model, tokens, mask):
     prompt = tokens.shape[1] - STEPS
     for start, end in [(0, prompt), *((at, at + 1) for at in range(prompt, tokens.shape[1]))]:
         inputs = (tokens[:, start:end], mask[:, :end], positions[:, start:end], cache)
-        output, spent = timed(lambda inputs=inputs: model(*inputs), tokens.device.type)
+        output, spent = timed(partial(model, *inputs), tokens.device.type)
         parts.append(output.logits)
         times.append(spent)
     return torch.cat(parts, dim=1), times[0], statistics.median(times[1:])
 
 
-def report(label, model, tokens, mask, repeats):
+def report(label: str, model: Any, tokens: torch.Tensor, mask: torch.Tensor, repeats: int) -> tuple[torch.Tensor, int]:
     batch, _, _ = run(model, tokens, mask)
     prefills, steps = zip(*(run(model, tokens, mask)[1:] for _ in range(repeats)), strict=True)
     differing, largest, total = 0, 0.0, 0
@@ -67,7 +70,7 @@ def report(label, model, tokens, mask, repeats):
 
 
 @torch.no_grad()
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     tiny = parser.parse_args().tiny

@@ -88,8 +88,7 @@ class _Elaborator(Translator):
         reused = {spec.parameters[name].reuses for name in variant.aliased}
         trusted = gathered_rows(body, reused) if reused else frozenset()
         return Program(
-            spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, spec.batch,
-            trusted, spec.text,
+            spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, trusted, spec.text,
         )  # fmt: skip
 
     def declare(self, parameter: Parameter, block: _Block) -> list[Store]:

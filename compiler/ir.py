@@ -125,7 +125,6 @@ class Program:
     labels: dict[Expr, str]
     """The spec's names for expressions."""
     typical: dict[str, int]
-    batch: str | None
     trusted: frozenset[Expr]
     """Loads of a reused input through an index tensor, which the caller promises stay in their own row."""
     text: str = ""

@@ -57,7 +57,7 @@ class Config:
             positions=fields["max_position_embeddings"],
             eps=fields["rms_norm_eps"],
             rope_theta=fields.get("rope_theta", 10000.0),
-            stop_tokens=tuple(stops) if isinstance(stops, list) else (stops,),
+            stop_tokens=tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,),
         )
 
 

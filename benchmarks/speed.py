@@ -50,7 +50,7 @@ def torch_sets(work: Workload) -> list[Tensors]:
             first[name] = noise.repeat(-(-torch.Size(shape).numel() // len(noise)))[: torch.Size(shape).numel()].view(
                 shape
             )
-    return timing.with_copies(work, first, torch.clone)
+    return [{name: tensor.clone() for name, tensor in first.items()} for _ in range(timing.sets_for(work))]
 
 
 def measure(work: Workload, backends: tuple[str, ...]) -> dict[str, float]:

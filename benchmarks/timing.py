@@ -29,15 +29,11 @@ def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[s
             noise = noise_for(name, shape, len(first))
             noise = noise.astype(DTYPES[half if dtype == "half" else dtype].numpy)
             first[name] = device.array(np.resize(noise, shape))
-    return with_copies(work, first, deg.Array.copy)
+    return [first, *({name: array.copy() for name, array in first.items()} for _ in range(sets_for(work) - 1))]
 
 
-def with_copies(work: Workload, first: dict[str, Any], copy: Callable[[Any], Any]) -> list[dict[str, Any]]:
-    """The sets share their outputs, so that each call waits for the last, as in a model."""
-    spec = deg.ops[work.kernel].spec
-    inputs = [name for name in first if spec.parameters[name].kind != "out"]
-    count = min(16, math.ceil(_BEYOND_THE_CACHE / work.traffic(spec)))
-    return [first, *(first | {name: copy(first[name]) for name in inputs} for _ in range(count - 1))]
+def sets_for(work: Workload) -> int:
+    return min(16, math.ceil(_BEYOND_THE_CACHE / work.traffic(deg.ops[work.kernel].spec)))
 
 
 def noise_for(name: str, shape: Sequence[int], turn: int) -> np.ndarray:

@@ -52,4 +52,4 @@ def copy_program(dtype: str, rank: int) -> ir.Program:
     value = node("load", dtype, (place("source"),), source)
     store = ir.Store(target, (place("target"),), value, domain, text="target = source")
     tensors = {"source": source, "target": target}
-    return ir.Program("strided_copy", ir.Variant(), tensors, (store,), (), {}, {}, None, frozenset())
+    return ir.Program("strided_copy", ir.Variant(), tensors, (store,), (), {}, {}, frozenset())

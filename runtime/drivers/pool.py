@@ -68,6 +68,8 @@ class Pool:
         self._create, self._destroy = create, destroy
         self._largest, self._kept_bytes = largest // 16 * 16, kept_bytes
         self._dropped: deque[Block] = deque()
+        # Were a block known only to memory in a garbage cycle, the collector would release its handle as it came back.
+        self._blocks: set[Block] = set()
         self._idle: dict[int, list[Block]] = {}
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._destroyed_sizes: set[int] = set()
@@ -113,6 +115,7 @@ class Pool:
             self._trim(0)
             block = self._create(size)
         self.held += size
+        self._blocks.add(block)
         return block
 
     def _trim(self, idle_bytes: int) -> None:
@@ -120,6 +123,7 @@ class Pool:
         while self._by_age and self.held - self._used > idle_bytes:
             block, _ = self._by_age.popitem(last=False)
             self._idle[block.size].remove(block)
+            self._blocks.remove(block)
             self.held -= block.size
             self._destroyed_sizes.add(block.size)
             oldest.append(block)

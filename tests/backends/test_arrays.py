@@ -162,3 +162,13 @@ def test_a_block_that_raises_ends_the_recording_and_leaves_no_graph(device):
         graph.replay()
     deg.ops.advance(count)
     assert count.numpy().tolist() == [1]
+
+
+def test_memory_from_a_garbage_cycle_can_be_used_again(backend):
+    """A traceback that is kept makes such a cycle."""
+    device, values = deg.device(backend), np.arange(12345, dtype=np.float32)
+    cycle = [device.array(values)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert (device.array(values + 1).numpy() == values + 1).all()

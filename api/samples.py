@@ -70,7 +70,7 @@ def _pack_nibbles(values: np.ndarray) -> np.ndarray:
 
 
 def _nodes(stores: Iterable[ir.Store]) -> Iterable[Expr]:
-    return walk(part for store in stores for part in store.expressions)
+    return walk(ir.expressions_of(stores))
 
 
 def _signs(program: ir.Program) -> dict[str, int]:

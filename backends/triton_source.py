@@ -125,8 +125,8 @@ class _Triton(Listing):
                 wider = f"{self.text(fetch).code}[{':, ' * len(axes)}None], {shape}"
                 return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
             case "fetch", (offset, mask):
-                masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other=0"
-                masked = masked.replace("other=0", "other=0.0") if value.dtype in FLOATS else masked
+                zero = 0.0 if value.dtype in FLOATS else 0
+                masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other={zero}"
                 return Text(f"tl.load({self.address(value.attr, offset, axes)}{masked})")
             case "window", (row, column, *_):
                 return Text(

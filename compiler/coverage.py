@@ -136,7 +136,7 @@ def _covered_in_trials(spec: Spec, tensor: Tensor, stores: list[Store], trials: 
     """Runs the subscripts. That settles it if their sizes are compiled in; else it can only find a miss."""
     marks, stores = _without_swept_axes(tensor, stores)
     extents = [*marks.shape, *(extent for store in stores for extent in store.domain.values())]
-    unknown = host.inputs([*extents, *(part for store in stores for part in store.expressions)])
+    unknown = host.inputs([*extents, *ir.expressions_of(stores)])
     if not unknown:
         return _trial(marks, stores, {})
     # Guesses cannot tell how the dimensions of different tensors are tied together.

@@ -29,7 +29,7 @@ def run(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values)
 
 def run_statements(body: Iterable[Statement], arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
     body = list(body)
-    loads = ir.loads_in(part for store in ir.stores_in(body) for part in store.expressions)
+    loads = ir.loads_in(ir.expressions_of(ir.stores_in(body)))
     on_entry = {
         tensor: arrays[tensor.name].copy() for tensor in {load.attr for load in loads} if tensor.role == "inout"
     }

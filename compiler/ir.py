@@ -138,6 +138,10 @@ def stores_in(body: Iterable[Statement]) -> Iterator[Store]:
             yield statement
 
 
+def expressions_of(stores: Iterable[Store]) -> list[Expr]:
+    return [part for store in stores for part in store.expressions]
+
+
 def map_store(store: Store, change: Callable[[Expr], Expr]) -> Store:
     value, guard, *subscripts = [change(part) for part in store.expressions]
     return Store(store.tensor, tuple(subscripts), value, store.domain, guard, store.text)

@@ -1,7 +1,7 @@
 """Cuts very long reductions into parts of a fixed length, so that a few rows can still fill the device.
 
 A reduction over a vocabulary becomes one over its parts' results, and `cut` gives the parts a pass of their own. The
-parts' length never follows the batch, and a range of just one part gives the same bits cut or whole.
+parts' length never follows the batch.
 """
 
 from collections.abc import Sequence

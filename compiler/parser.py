@@ -94,7 +94,7 @@ def _passing(spec: Spec, program: ir.Program, decorator: ast.expr, cases: list[C
 
 def _alignable(spec: Spec, program: ir.Program) -> frozenset[str]:
     """Alignment can change the order in which Triton sums, so it is not used where a sequence may be growing."""
-    nodes = list(walk(part for store in ir.stores_in(program.body) for part in store.expressions))
+    nodes = list(walk(ir.expressions_of(ir.stores_in(program.body))))
     partial = any(one.op == "segment" or (one.op == "reduce" and one.args[0].free | one.args[1].free) for one in nodes)
     if partial or any(isinstance(statement, ir.Loop) for statement in program.body):
         return frozenset()

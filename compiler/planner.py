@@ -61,7 +61,7 @@ def _joined(body: Sequence[Statement]) -> list[Statement]:
 
 
 def _reads(stores: Iterable[Store]) -> set[Tensor]:
-    return {load.attr for load in ir.loads_in(part for store in stores for part in store.expressions)}
+    return {load.attr for load in ir.loads_in(ir.expressions_of(stores))}
 
 
 def _touches_state(statement: Statement) -> bool:

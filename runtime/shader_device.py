@@ -22,6 +22,7 @@ from deg.runtime import plans, tensors
 from deg.runtime.array import Array
 from deg.runtime.device import Device, Job, Runner, SharedMemory, Step
 from deg.runtime.driver import Dispatch, Memory, Range, ShaderDriver
+from deg.runtime.drivers.pool import round_up
 from deg.runtime.layout import Layout
 from deg.runtime.strided_copy import copy_job
 
@@ -118,7 +119,7 @@ class ShaderDevice(Device):
         data = np.empty(array.shape, DTYPES[array.dtype].numpy)
         if data.size:
             lead = array.offset % 4
-            raw = self.driver.read(array.memory, array.offset - lead, _round_up(lead + data.nbytes, 4))
+            raw = self.driver.read(array.memory, array.offset - lead, round_up(lead + data.nbytes, 4))
             _bytes_of(data)[:] = np.frombuffer(raw, np.uint8, data.nbytes, lead)
         return data
 
@@ -189,7 +190,7 @@ class ShaderDevice(Device):
         shader, extents = _shader_of(kernel, plan), []
         for binding in shader.bindings:
             span = spans[binding.buffer]
-            size, skipped = _round_up(span.size, VECTOR_BYTES), binding.piece * limit
+            size, skipped = round_up(span.size, VECTOR_BYTES), binding.piece * limit
             extents.append(_Extent(span.operand, span.start + skipped, min(size - skipped, limit)))
         words = b"".join(_word(launch.values[name], dtype) for name, dtype in shader.parameters)
         iterations = max(host.evaluate(kernel.iterations, launch.values), 1)
@@ -222,7 +223,3 @@ def _word(value: Any, dtype: str) -> bytes:
 
 def _bytes_of(data: np.ndarray) -> np.ndarray:
     return data.reshape(-1).view(np.uint8)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -78,11 +78,12 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
         for one, first, end in zip(ranged, starts, starts[1:], strict=False)
     ]
     partial: list[Step] = []
-    for count, kernels in zip(sharing, choices, strict=True):
-        guards = [const(True) if most is None else count <= most for most, _ in tiles.parallel]
-        partial.append(Branch(tuple((guard, (kernel,)) for guard, kernel in zip(guards, kernels, strict=True))))
     if len(tiles.parallel) == 1:
-        partial = [side_by_side([kernels[0] for kernels in choices])]
+        partial.append(side_by_side([kernels[0] for kernels in choices]))
+    else:
+        for count, kernels in zip(sharing, choices, strict=True):
+            guards = [const(True) if most is None else count <= most for most, _ in tiles.parallel]
+            partial.append(Branch(tuple((guard, (kernel,)) for guard, kernel in zip(guards, kernels, strict=True))))
     merge = emitter(tiles.serial).merge(stores, slots, tiles.merged_at_once)
     serial = emitter(tiles.serial).serial(stores, ranged)
 

@@ -57,7 +57,7 @@ def _is_plain(operand: Expr, bound: Expr, side: Sequence[Expr]) -> bool:
 
 def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -> list[Step]:
     domain = stores[0].domain
-    heavy = rows.outermost_heavy([part for store in stores for part in store.expressions])
+    heavy = rows.outermost_heavy(ir.expressions_of(stores))
     matches = [found for one in heavy if (found := match(one, domain))]
     layout = matches[0][0]
     products = [product for other, product in matches if other == layout]

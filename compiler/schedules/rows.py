@@ -40,7 +40,7 @@ def _runs_along(one: Expr, subscripts: Sequence[Expr]) -> bool:
 
 
 def _reductions(stores: Sequence[Store]) -> list[Expr]:
-    found = outermost_heavy([part for store in stores for part in store.expressions])
+    found = outermost_heavy(ir.expressions_of(stores))
     expanded = [ir.expand_attend(one) if one.op == "attend" else one for one in found]
     return [one for one in walk(expanded, lambda one: one.heavy) if one.op == "reduce"]
 
@@ -61,9 +61,7 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
 
 def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
     """Whether each column has a long sum of its own, as in pooling over a sequence."""
-    tops = [
-        one for one in outermost_heavy([part for store in stores for part in store.expressions]) if one.op == "reduce"
-    ]
+    tops = [one for one in outermost_heavy(ir.expressions_of(stores)) if one.op == "reduce"]
     return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
 
 
@@ -90,7 +88,7 @@ def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) ->
     width = None if None in widths else max(width or 1 for width in widths)
 
     along = [column, *(one.attr[1] for one in across)]
-    accesses = [(load.attr, load.args) for load in ir.loads_in(part for one in stores for part in one.expressions)]
+    accesses = [(load.attr, load.args) for load in ir.loads_in(ir.expressions_of(stores))]
     accesses += [(store.tensor, store.subscripts) for store in stores]
     streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
@@ -119,7 +117,7 @@ def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) ->
             code.store([store for store in stores if column not in store.domain], scope)
 
     if looped and column:
-        code.hoist([part for store in stores for part in store.expressions], [column], scope)
+        code.hoist(ir.expressions_of(stores), [column], scope)
         with code.loop("first", 0, chunks * tile.lanes.size, tile.lanes.size) as first:
             finish(first)
     else:

@@ -16,6 +16,7 @@ from deg.compiler.spec import Parameter, Spec
 from deg.runtime.binding import annotation, by_name
 from deg.runtime.device import Device
 from deg.runtime.dispatch import Dispatcher
+from deg.runtime.shortcuts import DECLINED
 
 
 class Kernel:
@@ -39,11 +40,14 @@ class Kernel:
             return compiled_call(
                 self.fingerprint, args, kwargs, backend.name if isinstance(backend, Device) else backend
             )
+        # A shortcut declines any call that autograd should see.
+        if (result := self.dispatcher.shortcuts.call(args, kwargs, backend)) is not DECLINED:
+            return result
         if torch is not None and torch.is_grad_enabled():
             for value in (*args, *kwargs.values()):
                 if getattr(value, "requires_grad", False):
                     return self._call_under_autograd(args, kwargs, backend)
-        return self.dispatcher.call(args, kwargs, backend)
+        return self.dispatcher.call_the_general_way(args, kwargs, backend)
 
     def _call_under_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | Device | None) -> Any:
         from deg.integrations.pytorch import without_backward

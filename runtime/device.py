@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from deg.compiler.target import Target
 from deg.runtime import tensors
 from deg.runtime.array import Array, host_values, integers
 from deg.runtime.layout import Layout, Shape, dense
+
+if TYPE_CHECKING:
+    from deg.runtime.shortcuts import Example, Shortcut
 
 Runner = Callable[[Sequence[Any]], None]
 """Prepared work. It takes tensors that the device holds, laid out as those that it was prepared for."""
@@ -140,6 +143,10 @@ class Device(ABC):
     def allocator(self, shape: Shape, dtype: str, like: Any) -> Callable[[], Any]:
         """Makes dense tensors of the same kind as `like`, if the device holds that, and else arrays."""
         return partial(self.empty, shape, dtype)
+
+    def shortcut(self, example: Example) -> Shortcut | None:
+        """A quicker way to make calls like this one, if the device has any."""
+        return None
 
     def upload(self, data: np.ndarray) -> Array:
         """A new array that holds dense data."""

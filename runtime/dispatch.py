@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from deg.compiler.errors import ArgumentError, BackendError
@@ -18,10 +19,12 @@ from deg.runtime.binding import Call
 from deg.runtime.device import Device, Job, Runner, SharedMemory
 from deg.runtime.layout import dense
 from deg.runtime.placement import Sharing
+from deg.runtime.shortcuts import DECLINED, Example, Neighbours, Shortcuts
 
 KEPT = 1024
 """Prepared calls a kernel."""
 
+_SHORTCUT_EVERY = 64  # repeats that came the general way; a shortcut may be lost, or be for another thread or mode
 _PLAIN = frozenset([int, float, bool, str, type(None)])
 _compiling = threading.RLock()
 
@@ -35,6 +38,7 @@ class _Prepared:
     steps: tuple[tuple[Runner, tuple[int, ...]], ...]
     results: tuple[int, ...]
     note: trace.Note
+    repeats: Iterator[int] = field(default_factory=itertools.count)
 
     def run(self, slots: list[Any]) -> None:
         for allocate in self.allocators:
@@ -50,22 +54,27 @@ class _Prepared:
         return tuple([slots[place] for place in self.results]) or None
 
 
-_Neighbours = tuple[tuple[int, int, int, int], ...]
-"""Pairs of arguments, one of them written, with the open range of their distance in which they may share memory."""
-
-
 class Dispatcher:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-        self._warm: dict[tuple[Any, ...], tuple[_Neighbours, dict[Any, _Prepared]]] = {}
+        self.shortcuts = Shortcuts()
+        self._warm: dict[tuple[Any, ...], tuple[Neighbours, dict[Any, _Prepared]]] = {}
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | Device | None) -> Any:
+        result = self.shortcuts.call(args, kwargs, backend)
+        return self.call_the_general_way(args, kwargs, backend) if result is DECLINED else result
+
+    def call_the_general_way(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | Device | None) -> Any:
         slots = [*args, *kwargs.values()]
         key, addresses = _describe(slots, kwargs, backend)
         if warm := self._warm.get(key):
             neighbours, choices = warm
             if prepared := choices.get(neighbours and _distances(neighbours, addresses)):
                 prepared.run(slots)
+                if next(prepared.repeats) % _SHORTCUT_EVERY == 0 and len(prepared.steps) == 1:
+                    example = Example(slots, addresses, neighbours, *prepared.steps[0], prepared.results)
+                    if shortcut := prepared.device.shortcut(example):
+                        self.shortcuts.add(slots[: len(addresses)], kwargs, backend, shortcut)
                 return prepared.returned(slots)
         try:
             return self._first_call(binding.by_name(self.spec, args, kwargs), backend, key, addresses)
@@ -104,7 +113,7 @@ class Dispatcher:
                 slots[place] = _like_the_arguments(slots[place].numpy(), call)
         return prepared.returned(slots)
 
-    def _keep(self, key: tuple[Any, ...], neighbours: _Neighbours, addresses: list[int], prepared: _Prepared) -> None:
+    def _keep(self, key: tuple[Any, ...], neighbours: Neighbours, addresses: list[int], prepared: _Prepared) -> None:
         choices = self._warm.setdefault(key, (neighbours, {}))[1]
         choices[_distances(neighbours, addresses)] = prepared
         for table, limit in ((self._warm, KEPT), (choices, 8)):
@@ -138,7 +147,7 @@ def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple
     return tuple(key), addresses
 
 
-def _neighbours(call: Call, device: Device, places: Mapping[str, int]) -> _Neighbours:
+def _neighbours(call: Call, device: Device, places: Mapping[str, int]) -> Neighbours:
     reaches = {}
     for name, tensor in call.given.items():
         layout = tensor.layout if isinstance(tensor, Array) else tensors.layout_of(tensor)
@@ -153,7 +162,7 @@ def _neighbours(call: Call, device: Device, places: Mapping[str, int]) -> _Neigh
     )
 
 
-def _distances(neighbours: _Neighbours, addresses: list[int]) -> tuple[Any, ...]:
+def _distances(neighbours: Neighbours, addresses: list[int]) -> tuple[Any, ...]:
     return tuple(
         [(a, b, apart) for a, b, low, high in neighbours if low <= (apart := addresses[a] - addresses[b]) <= high]
     )

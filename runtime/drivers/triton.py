@@ -17,7 +17,9 @@ from deg.runtime import tensors
 from deg.runtime.array import Array
 from deg.runtime.device import Device, Job, Runner, Step
 from deg.runtime.drivers.triton_launch import Launches, failure
+from deg.runtime.drivers.triton_shortcut import shortcut_for
 from deg.runtime.layout import Layout, Shape
+from deg.runtime.shortcuts import Example, Shortcut
 
 # The interpreter has no limits of its own, so it plans as a recent NVIDIA card would.
 _INTERPRETER = Target("triton", "Triton's interpreter", "interpreter", shared_bytes=99 * 1024, f64=True)
@@ -117,6 +119,9 @@ class TritonDevice(Device):
 
     def prepare(self, job: Job) -> Runner:
         return Launches(job, self.target, self.place)
+
+    def shortcut(self, example: Example) -> Shortcut | None:
+        return shortcut_for(example, self._thread)
 
     def replayer(self, steps: Sequence[Step]) -> Callable[[], None]:
         run_steps = super().replayer(steps)

@@ -29,10 +29,13 @@ from deg.runtime import plans, tensors
 from deg.runtime.array import Array
 from deg.runtime.cache import cached_file
 from deg.runtime.device import Job
+from deg.runtime.drivers import cuda_launch
 from deg.runtime.layout import Layout, Shape, dense
 
 ALIGNMENT = 256
 """Of each scratch buffer, in bytes."""
+
+_FEW = 16  # launches, up to which each is worth a line in a shortcut
 
 _function_of = lru_cache(4 * plans.KEPT)(code.triton_for)
 _interpreting = threading.Lock()  # the interpreter patches `triton.language` while it runs
@@ -81,6 +84,7 @@ class Launches:
         places = {name: place for place, name in enumerate([*job.layouts, *scratch])}
         self.name, self.place, self.gpu = job.program.name, place, place.index
         self.offsets, self.scratch_bytes = [], 0
+        self.address_count = len(job.layouts) + len(scratch)
         for size in scratch.values():
             self.offsets.append(self.scratch_bytes)
             self.scratch_bytes += size + -size % ALIGNMENT or ALIGNMENT
@@ -104,9 +108,24 @@ class Launches:
                 with torch.cuda.device(self.gpu):
                     self._launch(addresses, self.stream_of(self.gpu))
         except Exception as error:
-            raise failure(f"{self.name} failed", error) from error
+            raise self.failed(error) from error
 
-    def _launch(self, addresses: list[int], stream: int) -> None:
+    def failed(self, error: Exception) -> BackendError:
+        return failure(f"{self.name} failed", error)
+
+    def starts(self) -> list[tuple[Callable[..., None], Sequence[int]]]:
+        """For one thread's use: the launches as functions of a stream and of the addresses at some places."""
+        everything = range(self.address_count)
+        if self.stream_of is None:
+            return [(lambda _, *addresses: self._interpret(addresses), everything)]
+        if self.has_windows or len(self.passes) > _FEW or not all(cuda_launch.is_simple(p.kernel) for p in self.passes):
+            return [(lambda stream, *addresses: self._launch(addresses, stream), everything)]
+        return [
+            (cuda_launch.starter(one.kernel, one.groups, len(one.buffers), one.parameters), one.buffers)
+            for one in self.passes
+        ]
+
+    def _launch(self, addresses: Sequence[int], stream: int) -> None:
         if self.has_windows:
             # Encoding a descriptor needs a CUDA context, which a new thread lacks until it makes some call like this.
             torch.cuda.is_current_stream_capturing()
@@ -120,7 +139,7 @@ class Launches:
                 *arguments, *one.parameters,
             )  # fmt: skip
 
-    def _interpret(self, addresses: list[int]) -> None:
+    def _interpret(self, addresses: Sequence[int]) -> None:
         with _interpreting, np.errstate(all="ignore"):
             for one in self.passes:
                 arguments = _arguments(one, addresses.__getitem__, _host_tensor)

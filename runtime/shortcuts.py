@@ -1,0 +1,71 @@
+"""Shortcuts for eager calls on torch's tensors: each is a function that repeats one prepared call, or declines.
+
+The general way describes every tensor in Python and looks the description up, which takes as long as the launches do.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
+
+from deg.runtime.device import Device, Runner
+from deg.runtime.discovery import VARIABLE
+
+DECLINED: Any = object()
+
+Shortcut = Callable[..., Any]
+"""Takes the arguments in the order given. Gives the call's result, or else does nothing and gives DECLINED."""
+
+Neighbours = tuple[tuple[int, int, int, int], ...]
+"""Pairs of arguments, one of them written, with the open range of their distance in which they may share memory."""
+
+_OUTLINES = 256
+_TRIED = 8  # under one outline
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call that has just been made. A slot is a place among the arguments, then the new tensors."""
+
+    slots: Sequence[Any]
+    addresses: Sequence[int]
+    """Of each argument."""
+    neighbours: Neighbours
+    runner: Runner
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+
+
+class Shortcuts:
+    """Those of one kernel. Each serves only the thread that made it, so it can keep its launches' arguments."""
+
+    def __init__(self) -> None:
+        self._by_outline: dict[tuple[Any, ...], tuple[Shortcut, ...]] = {}
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: Any) -> Any:
+        if self._by_outline:
+            given = (*args, *kwargs.values()) if kwargs else args
+            for shortcut in self._by_outline.get(_outline(given, kwargs, backend), ()):
+                if (result := shortcut(*given)) is not DECLINED:
+                    return result
+        return DECLINED
+
+    def add(self, given: Sequence[Any], names: Mapping[str, Any], backend: Any, shortcut: Shortcut) -> None:
+        if len(self._by_outline) >= _OUTLINES:
+            self._by_outline = {}
+        if outline := _outline(given, names, backend):
+            self._by_outline[outline] = (shortcut, *self._by_outline.get(outline, ()))[:_TRIED]
+
+
+def _outline(given: Sequence[Any], names: Mapping[str, Any], backend: Any) -> tuple[Any, ...]:
+    """What a shortcut does not check for itself, and one size to tell most calls apart."""
+    if backend is None:
+        backend = os.environ.get(VARIABLE)
+    elif not isinstance(backend, str | Device):
+        return ()
+    size = given[0].numel() if given and isinstance(given[0], sys.modules["torch"].Tensor) else None
+    return backend, get_ident(), size, len(given), *names

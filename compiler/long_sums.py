@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from deg.compiler import host, ir
 from deg.compiler.algebra import ceil_div, maximum, minimum, rebuild
-from deg.compiler.expr import Expr, const, index, replace, static
+from deg.compiler.expr import Expr, const, index, replace, static, walk
 from deg.compiler.ir import Store
 from deg.compiler.schedules import contract, rows
 
@@ -32,7 +32,15 @@ def long_extents(stores: Sequence[Store]) -> list[Expr]:
     return list(dict.fromkeys(found))
 
 
-def is_short(extents: Sequence[Expr]) -> Expr:
+def is_short(stores: Sequence[Store], extents: Sequence[Expr]) -> Expr:
+    """When the stores may be left whole, which must give the bits of a single part.
+
+    Reductions of different ranks share one tile in a whole store, and would each have their own in parts.
+    """
+    for store in stores:
+        long = [one for one in walk(store.expressions) if _is_long(one, extents)]
+        if len({len(one.free) for one in long}) > 1:
+            return const(False)
     longest = const(0)
     for extent in extents:
         longest = maximum(longest, extent)
@@ -47,12 +55,16 @@ def in_parts(store: Store, extents: Sequence[Expr]) -> Store:
             return value
         if value not in done:
             done[value] = rebuild(value, [visit(arg) for arg in value.args])
-            product = value.op == "reduce" and contract.match(value, dict.fromkeys(value.free, const(0)))
-            if value.op == "reduce" and value.args[0] is const(0) and value.args[1] in extents and not product:
+            if _is_long(value, extents):
                 done[value] = _two_levels(done[value])
         return done[value]
 
     return ir.map_store(store, visit)
+
+
+def _is_long(value: Expr, extents: Sequence[Expr]) -> bool:
+    whole = value.op == "reduce" and value.args[0] is const(0) and value.args[1] in extents
+    return whole and not contract.match(value, dict.fromkeys(value.free, const(0)))
 
 
 def _two_levels(reduction: Expr) -> Expr:

@@ -140,7 +140,7 @@ class _Planner:
                 continue
             stores = list(ir.stores_in(run))
             extents = long_sums.long_extents(stores)
-            short, written = long_sums.is_short(extents), set(self.written)
+            short, written = long_sums.is_short(stores, extents), set(self.written)
             whole = self.straight(stores) if short is not const(False) else []
             if short is const(True):
                 steps += whole

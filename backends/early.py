@@ -10,7 +10,7 @@ import dataclasses
 from deg.compiler.algebra import convert, minimum
 from deg.compiler.dtypes import HALVES
 from deg.compiler.expr import Expr, node, replace, walk
-from deg.compiler.tile import Builder, Instruction, Kernel, axes_of, expressions, flatten, substitute
+from deg.compiler.tile import Axis, Builder, Instruction, Kernel, axes_of, expressions, flatten, substitute
 
 _HINTED = 3  # steps
 
@@ -29,6 +29,8 @@ def _rotate(kernel: Kernel, place: int, counter: Expr, hints: bool) -> Kernel:
     low, high = loop.args
 
     def at(fetch: Expr, step: Expr) -> Expr:
+        if kernel.options.get("reads_last_again") and counter in step.free:  # which takes fewer instructions
+            return replace(fetch, {counter: minimum(step, high - 1)})
         offset, mask = (replace(arg, {counter: step}) for arg in fetch.args)
         return node("fetch", fetch.dtype, (offset, mask & (step < high)), fetch.attr)
 
@@ -48,8 +50,17 @@ def _rotate(kernel: Kernel, place: int, counter: Expr, hints: bool) -> Kernel:
             current[fetch] = head.let(name, raw)
         head.set(raw, at(fetch, counter + lead))
         if hints:
-            head.add("hint", None, at(fetch, minimum(counter + _HINTED, high - 1)).args[:1], fetch.attr)
+            ahead = at(fetch, minimum(counter + kernel.options.get("hinted", _HINTED), high - 1)).args[0]
+            head.add("hint", None, [_sampled(ahead)], fetch.attr)
     inside = substitute(dataclasses.replace(kernel, body=loop.body), current)
     rotated = Instruction("for", counter, loop.args, loop.attr, (*head.blocks[0], *inside.body))
     body = (*kernel.body[:place], *before.blocks[0], rotated, *kernel.body[place + 1 :])
     return dataclasses.replace(kernel, body=body, labels=kernel.labels | inside.labels)
+
+
+def _sampled(offset: Expr) -> Expr:
+    """A hint brings in a whole line, so one for each thread of a warp covers a vector."""
+    axes = axes_of(offset)
+    if len(axes) != 1 or axes[0].size <= 32:
+        return offset
+    return replace(offset, {axes[0].lane: Axis("sample", 32, axes[0].order).lane * (axes[0].size // 32)})

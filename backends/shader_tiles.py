@@ -211,11 +211,11 @@ class ShaderTiles(Rules):
             options=options | {"prefetch": self.large, "unrolled": self.large},
         )  # fmt: skip
 
-    def scan(self, shape: ScanShape) -> ScanTile:
+    def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]:
         inner = power_of_two(shape.inner)
         lanes = max(inner // (16 if inner >= 64 else 8), 1)
         each = min(4 if inner > 16 and self.large else 2, power_of_two(shape.columns or 4))
         threads = max(lanes, 32)
         orders = (1, 0) if shape.inner_last else (0, 1)
         columns = Axis("column", threads // lanes * each, orders[1], threads // lanes, each, log2(lanes))
-        return ScanTile(Axis("inner", inner, orders[0], lanes, min(inner // lanes, 8)), columns, threads)
+        return (ScanTile(Axis("inner", inner, orders[0], lanes, min(inner // lanes, 8)), columns, threads),)

@@ -97,9 +97,25 @@ class _Triton(Listing):
         return f"tl.cast({code}, {TYPES[dtype]})"
 
     def address(self, tensor: Tensor, offset: Expr, axes: Axes) -> str:
-        return spell(
-            " + ", [Text(self.pointers[tensor]), self.filled(offset, axes) if axes else self.text(offset)]
-        ).code
+        text = self.filled(offset, axes) if axes else self.text(offset)
+        if len(axes) == 2 and self.kernel.options.get("scalar"):
+            # Triton lays a tile out by its widest possible access, and now knows of none wider than an element.
+            text = Text(f"tl.multiple_of({text.code}, [1, 1])")
+        return spell(" + ", [Text(self.pointers[tensor]), text]).code
+
+    def fold(self, kind: str, value: Expr, axis: Axis) -> str:
+        """With the option `ordered`, a sum of floats has an order that does not depend on the tile's layout."""
+        axes, chains = axes_of(value, axis.lane), self.kernel.options.get("chains")
+        if not (self.kernel.options.get("ordered") and kind == "sum" and value.dtype in FLOATS):
+            return f"tl.{kind}({self.filled(value, axes).code}, {axes.index(axis)})"
+        if axes[0] is not axis:
+            return f"deg_sum_rows({self.filled(value, axes).code})"
+        if len(axes) == 1:
+            return f"deg_sum_neighbours({self.filled(value, axes).code})"
+        if value.op != "mul":
+            return f"deg_sum_halves({self.filled(value, axes).code})"
+        factors = ", ".join(self.filled(factor, axes).code for factor in value.args)
+        return f"deg_sum_halves(deg_chain(tl.join({factors}), None, {chains}))"
 
     def expression(self, value: Expr) -> Text:
         axes = axes_of(value)
@@ -111,6 +127,8 @@ class _Triton(Listing):
             case "size" | "scalar", _:
                 name = self.parameters[host.name_of(value)]
                 return Text(f"({name} != 0)" if value.dtype == "bool" else name)
+            case "opaque", (source,):
+                return Text(f"deg_opaque({self.text(source).code})")
             case "group", _:
                 return Text("tl.program_id(0)")
             case "lane", _:
@@ -118,12 +136,7 @@ class _Triton(Listing):
             case "convert", (source,):
                 return Text(self.convert(self.text(source).code, source.dtype, value.dtype))
             case "fetch", _ if coarse := _without_repeats(value):
-                fetch, times = coarse
-                lane = axes_of(fetch)[-1].lane
-                self.lanes[lane] = self.namer.local(f"along_{lane.attr.name}")
-                shape = [*(one.size for one in axes_of(fetch)), times]
-                wider = f"{self.text(fetch).code}[{':, ' * len(axes)}None], {shape}"
-                return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
+                return self.repeated(*coarse, axes)
             case "fetch", (offset, mask):
                 zero = 0.0 if value.dtype in FLOATS else 0
                 masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other={zero}"
@@ -134,6 +147,8 @@ class _Triton(Listing):
                 )
             case "not", (test,) if test.op in ("lt", "eq") and test.args[0].dtype == "i32" and self.uses[test] == 1:
                 return spell(" >= " if test.op == "lt" else " != ", [self.expanded(arg, axes) for arg in test.args])
+            case "rem", (dividend, divisor) if _starts_on_a_multiple(dividend, divisor):
+                return self.text(apply("rem", axes[0].lane, divisor))
             case "floordiv" | "mod", (dividend, divisor) if (
                 static(divisor) or 0
             ) > 0 and divisor.multiple == divisor.attr:
@@ -145,6 +160,16 @@ class _Triton(Listing):
                 return spell("deg_divide({0}, {1})", [self.expanded(arg, axes) for arg in value.args])
         form = OPERATIONS.get(f"{value.op}.{value.dtype}") or OPERATIONS[value.op]
         return spell(form, [self.expanded(arg, axes) for arg in value.args])
+
+    def repeated(self, fetch: Expr, times: int, axes: Axes) -> Text:
+        """Each element of a fetch, that many times along the last axis."""
+        lane = axes_of(fetch)[-1].lane
+        self.lanes[lane] = self.namer.local(f"along_{lane.attr.name}")
+        code = self.text(fetch).code
+        if times == 2 and axes[-1].size >= 64:  # Triton keeps the load's layout through this, but not a broadcast
+            return Text(f"tl.interleave({code}, {code})")
+        wider = f"{code}[{':, ' * len(axes)}None], {[*(one.size for one in axes_of(fetch)), times]}"
+        return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
 
     def operand(self, value: Expr, first: Axis, second: Axis) -> str:
         axes = axes_of(first.lane, second.lane)
@@ -161,9 +186,7 @@ class _Triton(Listing):
             case "set", (value,) if target:
                 return Line("let", self.text(target).code, [self.filled(value, axes).code])
             case "fold", (value,):
-                kind, axis = one.attr
-                wider = axes_of(value, axis.lane)
-                code = f"tl.{kind}({self.filled(value, wider).code}, {wider.index(axis)})"
+                code = self.fold(one.attr[0], value, one.attr[1])
                 return Line("let", self.declare(target), [code])
             case "dot", (a, b, scale) if target:
                 args = [self.operand(a, axes[0], one.attr), self.operand(b, one.attr, axes[1])]
@@ -189,6 +212,15 @@ class _Triton(Listing):
             if one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
                 line.args.append("flatten=True")
         return line
+
+
+def _starts_on_a_multiple(count: Expr, divisor: Expr) -> bool:
+    """If so, the remainder is the lane's, which Triton knows for each register as it compiles."""
+    axes, size = axes_of(count), static(divisor)
+    if len(axes) != 1 or not size or count is axes[0].lane:
+        return False
+    start = count - axes[0].lane
+    return not axes_of(start) and start.low >= 0 and start.multiple % size == 0
 
 
 def _without_repeats(fetch: Expr) -> tuple[Expr, int] | None:
@@ -243,8 +275,8 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
     source = template("triton/module.jinja").render(
         program=plan.program, target=plan.target, helpers=helpers, function=function
     )
-    # Left to fuse products into sums, two forms of one kernel might round differently. A scan has one form.
-    fuses = kernel.schedule == "scan"
+    # Left to fuse products into sums, two forms of one kernel might round differently. Some scans have one.
+    fuses = kernel.schedule == "scan" and not kernel.options.get("ordered")
     warp = 64 if plan.target.architecture.startswith("gfx9") else 32
     options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": fuses}
     options |= {"launch_pdl": True} if overlap else {}

@@ -15,6 +15,7 @@ import click
 import timing
 import torch
 from peers import peers_of
+from plain_triton import scaled
 from workloads import OTHERS, WORKLOADS, Workload
 
 import deg
@@ -72,18 +73,23 @@ def measure(work: Workload, backends: tuple[str, ...]) -> dict[str, float]:
     return times
 
 
-def host_microseconds(work: Workload) -> float:
-    """The host's time for one eager call that allocates its output, with the queue kept short."""
-    kernel = deg.ops[work.kernel]
-    inputs = [tensor for name, tensor in torch_sets(work)[0].items() if kernel.spec.parameters[name].kind != "out"]
+def host_microseconds(call: Callable[[], Any]) -> float:
+    """The host's time for one eager call, with the queue kept short."""
     times = []
-    for _ in range(11):
+    for _ in range(21):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(100):
-            kernel(*inputs)
+            call()
         times.append((time.perf_counter() - start) * 1e4)
-    return sorted(times)[5]
+    return round(sorted(times)[10], 1)
+
+
+def eager_call(work: Workload) -> Callable[[], Any]:
+    """It allocates its output."""
+    kernel = deg.ops[work.kernel]
+    inputs = [tensor for name, tensor in torch_sets(work)[0].items() if kernel.spec.parameters[name].kind != "out"]
+    return lambda: kernel(*inputs)
 
 
 @click.command(help=__doc__)
@@ -94,12 +100,15 @@ def main(output: Path, pattern: str, backends: tuple[str, ...]) -> None:
     bandwidth, rate = ceilings()
     results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "bandwidth": bandwidth, "rate": rate}
     results |= {"times": {}, "host": {}}
+    if "triton" in backends:
+        x = torch.ones(8, 4096, device="cuda")
+        results["host"]["A plain Triton kernel of three arguments"] = host_microseconds(lambda: scaled(x, 2.0))
     for work in (one for one in (*WORKLOADS, *OTHERS) if re.search(pattern, one.name)):
         floor = max(work.traffic(deg.ops[work.kernel].spec) / bandwidth, work.flops / rate)
         times = {"floor": floor} | measure(work, backends)
         results["times"][work.name] = {name: round(value, 1) for name, value in times.items()}
         if "triton" in backends and re.search("norm 8x4096|linear M(1|128) N4096|B1 N32768|B64 T1$", work.name):
-            results["host"][work.name] = round(host_microseconds(work), 1)
+            results["host"][work.name] = host_microseconds(eager_call(work))
         click.echo(f"{work.name}: {results['times'][work.name]} {results['host'].get(work.name, '')}")
         output.write_text(json.dumps(results, indent=1) + "\n")
 

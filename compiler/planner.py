@@ -120,12 +120,12 @@ class _Planner:
         before, run, after = body[: places[0]], body[places[0] : places[-1] + 1], body[places[-1] + 1 :]
         steps = self.passes(before)
         try:
-            kernel = scan.schedule(run, self.context)
+            step = scan.schedule(run, self.context)
         except scan.Unfit as reason:
             self.notes.append(f"each step of the recurrence is dispatched alone, with the state in memory: {reason}")
             return [*steps, *self.passes([*run, *after])]
         self.record(list(ir.stores_in(run)))
-        return [*steps, kernel, *self.passes(after)]
+        return [*steps, step, *self.passes(after)]
 
     def record(self, stores: Sequence[Store]) -> None:
         for tensor in _reads(stores) & self.written:

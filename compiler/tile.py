@@ -150,6 +150,11 @@ def axes_of(*values: Expr) -> tuple[Axis, ...]:
     return tuple(sorted(found, key=lambda axis: axis.order))
 
 
+def opaque(value: Expr) -> Expr:
+    """The same integer, in a form that Triton for NVIDIA cannot see through."""
+    return value if value.op == "const" else node("opaque", "i32", (value,))
+
+
 def flatten(body: Iterable[Instruction]) -> Iterator[Instruction]:
     for instruction in body:
         yield instruction

@@ -23,6 +23,9 @@ Shortcut = Callable[..., Any]
 Neighbours = tuple[tuple[int, int, int, int], ...]
 """Pairs of arguments, one of them written, with the open range of their distance in which they may share memory."""
 
+# `os.environ.get` takes 0.8 µs to miss, since it raises and catches an exception.
+_environment, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(VARIABLE)
+
 _OUTLINES = 256
 _TRIED = 8  # under one outline
 
@@ -64,7 +67,7 @@ class Shortcuts:
 def _outline(given: Sequence[Any], names: Mapping[str, Any], backend: Any) -> tuple[Any, ...]:
     """What a shortcut does not check for itself, and one size to tell most calls apart."""
     if backend is None:
-        backend = os.environ.get(VARIABLE)
+        backend = _environment.get(_VARIABLE)
     elif not isinstance(backend, str | Device):
         return ()
     size = given[0].numel() if given and isinstance(given[0], sys.modules["torch"].Tensor) else None

@@ -11,6 +11,7 @@ merges in a second pass. Both do the same arithmetic, so decoding gives the bits
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -27,10 +28,10 @@ from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.contract import matrix_note
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, ranges_of, zeroed
 from deg.compiler.schedules.in_place import Hazard, overwritten_reads
-from deg.compiler.schedules.products import Product, operand_type
+from deg.compiler.schedules.products import Product, is_direct, operand_type
 from deg.compiler.schedules.softmax import ABSENT, State, finite, weight
 from deg.compiler.schedules.tiles import AttendShape, AttendTile, RowsShape
-from deg.compiler.tile import Axis, Kernel, axes_of, side_by_side
+from deg.compiler.tile import Axis, Kernel, axes_of, opaque, side_by_side
 
 _MOST_SCRATCH = 2**27  # bytes; beyond this the serial form runs, which needs none
 
@@ -50,11 +51,13 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
     depths = max(([static(p.ends[1] - p.ends[0]) for p in one.products] for one in ranged), key=len)
     sides = [side for one in ranged for dot in one.products for side in (dot.left, dot.right)]
     width = extent_of(attention.columns)
-    dtype = operand_type([*sides, *(one.value for one in ranged)])
+    operands = [*sides, *(one.value for one in ranged)]
+    dtype = operand_type(operands)
     gathers = any(
         one.key in inner.free for one in ranged for load in ir.loads_in([one.value]) for inner in ir.loads_in(load.args)
     )
-    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers))
+    direct = all(map(is_direct, operands))
+    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct))
 
     def emitter(tile: AttendTile) -> _Attend:
         return _Attend(context, attention, tile, tiles.split, dtype)
@@ -77,13 +80,14 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
         [emitter(tile).parallel(one, slots, first, end - first) for _, tile in tiles.parallel]
         for one, first, end in zip(ranged, starts, starts[1:], strict=False)
     ]
-    partial: list[Step] = []
-    if len(tiles.parallel) == 1:
-        partial.append(side_by_side([kernels[0] for kernels in choices]))
+    guards = [[const(True) if most is None else count <= most for most, _ in tiles.parallel] for count in sharing]
+    if len({tile.threads for _, tile in tiles.parallel}) == 1:
+        partial = [_in_one_dispatch(guards, choices)]
     else:
-        for count, kernels in zip(sharing, choices, strict=True):
-            guards = [const(True) if most is None else count <= most for most, _ in tiles.parallel]
-            partial.append(Branch(tuple((guard, (kernel,)) for guard, kernel in zip(guards, kernels, strict=True))))
+        partial = [
+            Branch(tuple((guard, (kernel,)) for guard, kernel in zip(*pair, strict=True)))
+            for pair in zip(guards, choices, strict=True)
+        ]
     merge = emitter(tiles.serial).merge(stores, slots, tiles.merged_at_once)
     serial = emitter(tiles.serial).serial(stores, ranged)
 
@@ -91,6 +95,19 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
     idle = (serial.groups < context.target.cores) | (reduce(minimum, sharing) * 2 <= tiles.serial.rows.size)
     small = scratch <= float(min(_MOST_SCRATCH, context.target.binding_bytes))
     return Branch(((idle & small, (*partial, merge)), (const(True), (serial,))))
+
+
+def _in_one_dispatch(guards: Sequence[Sequence[Expr]], kernels: Sequence[Sequence[Kernel]]) -> Step:
+    """Takes each segment's first kernel whose guard holds. Of more than two segments, all take the same one."""
+    choices = []
+    count, tiles = len(kernels), range(len(kernels[0]))
+    for picks in itertools.product(tiles, repeat=count) if count <= 2 else [(pick,) * count for pick in tiles]:
+        guard = all_of(own[pick] for own, pick in zip(guards, picks, strict=True))
+        if guard is not const(False):
+            choices.append((guard, (side_by_side([own[pick] for own, pick in zip(kernels, picks, strict=True)]),)))
+        if guard is const(True):
+            break
+    return Branch(tuple(choices)) if len(choices) > 1 else choices[0][1][0]
 
 
 @dataclass(frozen=True)
@@ -118,15 +135,19 @@ class _Attend(Emitter):
         self.column = Place(const(0), const(True), const(0), const(1))
         self.log2_base = const(1.0)
 
-    def start(self, own: frozenset[Expr], slots: Expr) -> tuple[Expr, Expr]:
-        """Places the rows and columns. Gives the number of groups, and this one's slot."""
+    def start(self, own: frozenset[Expr], slots: Expr, again: bool = False) -> tuple[Expr, Expr]:
+        """Places the rows and columns. Gives the number of groups, and this one's slot.
+
+        Placing them `again` after the keys frees the registers that would hold the outputs' addresses meanwhile.
+        """
         rows, columns = self.attention.rows, self.attention.columns
         outer: Domain = {one: extent for one, extent in rows.items() if one in own}
         inner: Domain = {one: extent for one, extent in rows.items() if one not in own}
         tiles = ceil_div(extent_of(inner), self.row_axis.size)
         chunks = maximum(ceil_div(extent_of(columns), self.column_axis.size), 1)
-        # Later queries have more keys when attention is causal, so their tiles go first.
         slot, tile, which, chunk = self.group_digits([slots, tiles, extent_of(outer), chunks])
+        tile = opaque(tile) if again else tile
+        # Later queries have more keys when attention is causal, so their tiles go first.
         placed, self.row_ok = self.along(self.row_axis, inner, (tiles - 1 - tile) * self.row_axis.size)
         first = self.let("first_column", chunk * self.column_axis.size, below=LARGEST_SIZE)
         along, column_ok = self.along(self.column_axis, columns, first)
@@ -160,6 +181,8 @@ class _Attend(Emitter):
                 state = State.empty(self, "", self.row_axis, self.column_axis)
                 self.blocks_of(segment, this, state, chunk, chunk + self.chunk, span and minimum(span, self.chunk))
                 merged.merge(self, state, self.log2_base)
+        if self.tile.frugal:
+            self.start(own, const(1), again=True)
         self.conclude(stores, merged)
         return self.done(groups, f"chunks of {self.chunk} keys in turn")
 
@@ -280,24 +303,38 @@ class _Attend(Emitter):
             ranges = ranges_of(self.attention.rows)
             lowest = const(0 if never_negative(segment.low, ranges) else I32_MIN)
             place = Place(key, inside, lowest, host_limit(segment.high, ranges) or const(I32_MAX))
-            scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: place}
+            read = place
+            if tile.frugal:  # past an end it reads that end's key again, which gets no weight, and so needs no mask
+                nearest = self.let("nearest", minimum(maximum(key, this.first), this.end - 1))
+                read = Place(nearest, const(True), place.low, place.high)
+            scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: read}
             for product, axis in zip(segment.products, tile.depths, strict=False):
                 dots = self.dots(product, axis, shared) * self.value(product.outside, scope)
                 self.remember(product.reduction, scope, dots)
             score = self.variable("score", self.value(segment.score, scope), [self.row_axis, keys])
             with self.block("if", None, [(block < this.common_first) | (block + keys.size > this.common_end)]):
-                self.set(score, select((key >= this.low) & (key < this.high), score, ABSENT))
+                self.set(score, select(self.in_range(this, block), score, ABSENT))
+            kept = read.valid
             if segment.score.op == "select" and const(ABSENT) in segment.score.args:
                 # A filter: a key that no row keeps may hold NaN, which a weight of 0 would not hide.
                 test = self.value(segment.score.args[0], scope)
                 if self.row_axis in axes_of(test):
                     best = self.fold("best", "max", select(self.row_ok, score, ABSENT), [self.row_axis])
-                    inside &= best > ABSENT
+                    kept = inside & (best > ABSENT)
                 else:
-                    inside &= test if segment.score.args[2] is const(ABSENT) else ~test
-            self.absorb(running, score, zeroed(self.value(segment.value, shared), inside))
+                    kept = inside & (test if segment.score.args[2] is const(ABSENT) else ~test)
+            self.absorb(running, score, zeroed(self.value(segment.value, shared), kept))
         if tile.late_mass:  # a row is in one round only, so the state's own mass is still 0 for those in this one
             self.set(state.mass, state.mass + self.fold("mass", "sum", running.mass, [keys]))
+
+    def in_range(self, this: _Round, block: Expr) -> Expr:
+        """Which rows see which keys of a block."""
+        lane, ends = self.tile.keys.lane, (this.low, this.high)
+        if not self.tile.frugal:
+            return (block + lane >= this.low) & (block + lane < this.high)
+        # Of a key's place in a matrix unit's result, only bits 1 and 2 follow the thread. The rest needs no register.
+        low, high = (minimum(maximum(end, block), block + self.tile.keys.size) - block - (lane & 6) for end in ends)
+        return ((lane & ~6) >= low) & ((lane & ~6) < high)
 
     def stage_queries(self, segments: Sequence[Segment]) -> None:
         """Loads the queries once, if they fit beside the keys and values."""

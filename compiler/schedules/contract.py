@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from deg.compiler import host, ir
-from deg.compiler.algebra import apply, ceil_div, convert, maximum, minimum
+from deg.compiler.algebra import all_of, apply, ceil_div, convert, maximum, minimum
 from deg.compiler.bounds import capacity
-from deg.compiler.dtypes import HALVES
 from deg.compiler.expr import Expr, const, fresh_index, node, replace, static
 from deg.compiler.facts import LARGEST_SIZE
 from deg.compiler.ir import Domain, Store
@@ -17,9 +17,9 @@ from deg.compiler.plan import Branch, Step
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, plus, ranges_of, zeroed
 from deg.compiler.schedules.in_place import check_in_place
-from deg.compiler.schedules.products import Product, operand_type, separate
+from deg.compiler.schedules.products import Product, is_direct, operand_type, separate
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
-from deg.compiler.tile import Kernel
+from deg.compiler.tile import Axis, Kernel
 
 _MOST_SPLIT_ROWS = 64  # more rows fill the device anyway, and add up the same parts in registers
 _BAND = 8  # row tiles that go through the columns together, so that both operands stay in cache
@@ -75,9 +75,7 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
         dtype=operand_type(sides),
         products=len(products),
         plain=plain,
-        direct=all(
-            side.op == "convert" and side.args[0].op == "load" and side.args[0].dtype in HALVES for side in sides
-        ),
+        direct=all(map(is_direct, sides)),
         copies=context.typical(extent_of({one: domain[one] for one in layout.batch})) or 1,
     )
     in_place = check_in_place(stores, domain, [], context.program)
@@ -87,6 +85,7 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
         choices.append((row_count <= _MOST_SPLIT_ROWS, _split(stores, products, parts, context)))
     for tile in context.tiler.contract(shape):
         guard = const(True) if tile.most_rows is None else row_count <= tile.most_rows
+        guard = all_of([guard, *((row_count <= low) | (row_count > high) for low, high in tile.gaps)])
         outdone = parts > 1 and tile.most_rows is not None and tile.most_rows <= _MOST_SPLIT_ROWS
         if guard is const(False) or outdone:
             continue
@@ -116,6 +115,14 @@ def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, co
     return (*schedule(partial, context, is_part=True), rows.schedule(final, context, urgent=True))
 
 
+class _Share(NamedTuple):
+    """What one accumulator holds: a product, over one strip of the tile's columns."""
+
+    product: Product
+    strip: Axis
+    scope: Scope
+
+
 class _Contract(Emitter):
     def __init__(
         self, context: Context, domain: Domain, layout: Layout, tile: ContractTile, dtype: str, parts: int
@@ -127,8 +134,8 @@ class _Contract(Emitter):
             {one: domain[one] for one in side} for side in (layout.batch, layout.rows, layout.columns)
         )
         self.row_tiles = ceil_div(extent_of(self.rows), tile.rows.size)
-        self.column_tiles = ceil_div(extent_of(self.columns), tile.columns.size)
-        self.firsts: dict[str, Expr] = {}
+        self.column_tiles = ceil_div(extent_of(self.columns), tile.width)
+        self.firsts: dict[Axis, Expr] = {}
 
     def build(self, stores: Sequence[Store], products: Sequence[Product], in_place: bool) -> Kernel:
         tile = self.tile
@@ -139,7 +146,7 @@ class _Contract(Emitter):
                 self.one_tile(number, stores, products, in_place)
         else:
             self.one_tile(self.group_digits([groups])[0], stores, products, in_place)
-        sizes = f"{tile.rows.size} x {tile.columns.size} x {tile.depth.size * max(tile.run, 1)}"
+        sizes = f"{tile.rows.size} x {tile.width} x {tile.depth.size * max(tile.run, 1)}"
         notes = (
             f"tile: {sizes}, {tile.threads} threads" + ", operands by the copy engine" * tile.windows,
             self.units(),
@@ -164,54 +171,61 @@ class _Contract(Emitter):
             column_tile, row_in_band = self.split(within, [const(0), height])
             row_tile = band * _BAND + row_in_band
         scope = self.place(self.batch, batch, const(True))
-        for axis, side, at in ((tile.rows, self.rows, row_tile), (tile.columns, self.columns, column_tile)):
-            self.firsts[axis.name] = self.let(f"first_{axis.name}", at * axis.size, below=LARGEST_SIZE)
-            scope |= self.along(axis, side, self.firsts[axis.name])[0]
+        scope |= self.start(tile.rows, self.rows, row_tile * tile.rows.size, tile.rows.size)
+        scopes = {
+            strip: scope | self.start(strip, self.columns, column_tile * tile.width + before, tile.width)
+            for strip, before in zip(tile.strips, (0, tile.columns.size), strict=False)
+        }
+        shares = [_Share(one, strip, scopes[strip]) for strip in tile.strips for one in products]
 
         if self.parts == 1:
-            totals = self.sums(products, scope, const(0))
+            totals = self.sums(shares, const(0))
         else:
-            totals = [self.variable("parts", const(0.0), [tile.rows, tile.columns]) for _ in products]
+            totals = [self.variable("parts", const(0.0), [tile.rows, share.strip]) for share in shares]
             with self.loop("part", 0, self.parts) as part:
-                for total, more in zip(totals, self.sums(products, scope, part), strict=True):
+                for total, more in zip(totals, self.sums(shares, part), strict=True):
                     self.set(total, total + more)
-        for total, one in zip(totals, products, strict=True):
-            self.remember(one.reduction, scope, total)
-        self.store(stores, scope, barrier=in_place)
+        for total, share in zip(totals, shares, strict=True):
+            self.remember(share.product.reduction, share.scope, total)
+        for scope in scopes.values():
+            self.store(stores, scope, barrier=in_place)
 
-    def sums(self, products: Sequence[Product], scope: Scope, part: Expr) -> list[Expr]:
+    def start(self, axis: Axis, side: Domain, first: Expr, step: int) -> Scope:
+        self.firsts[axis] = self.let(f"first_{axis.name}", first, below=LARGEST_SIZE)
+        return self.along(axis, side, self.firsts[axis], step)[0]
+
+    def sums(self, shares: Sequence[_Share], part: Expr) -> list[Expr]:
         """The products' sums over one part of their range."""
         tile = self.tile
-        low, high = (self.value(end, scope) for end in self.layout.ends)
+        low, high = (self.value(end, shares[0].scope) for end in self.layout.ends)
         count = self.layout.ends[1] - self.layout.ends[0]
         count = count // self.parts if host.is_host(count) else maximum(high, low) - low
-        axes = [tile.rows, tile.columns, tile.depth] if tile.run else [tile.rows, tile.columns]
-        totals = [self.variable("total", const(0.0), axes) for _ in products]
+        lanes = [tile.depth] if tile.run else []
+        totals = [self.variable("total", const(0.0), [tile.rows, share.strip, *lanes]) for share in shares]
         step = tile.depth.size * max(tile.run, 1)
-        span = capacity(products[0].reduction, ranges_of(self.domain))
+        span = capacity(shares[0].product.reduction, ranges_of(self.domain))
         with self.loop("first_k", 0, count, step, span, prefetch=not tile.run and not tile.resident) as first:
             for offset in range(max(tile.run, 1)):
                 at = first + tile.depth.lane * max(tile.run, 1) + offset
                 inside = const(True) if (static(count) or count.multiple) % step == 0 else at < count
                 place = Place(self.named("k", low + part * count + at), inside, *self.layout.ends)
-                for total, one in zip(totals, products, strict=True):
-                    self.accumulate(total, one, scope | {one.bound: place}, part * count + first)
+                for total, share in zip(totals, shares, strict=True):
+                    self.accumulate(total, share, place, part * count + first)
         if tile.run:
             totals = [self.fold("sum", "sum", total, [tile.depth]) for total in totals]
-        return [total * self.value(one.outside, scope) for total, one in zip(totals, products, strict=True)]
+        return [total * self.value(one.product.outside, one.scope) for total, one in zip(totals, shares, strict=True)]
 
-    def accumulate(self, total: Expr, product: Product, scope: Scope, first: Expr) -> None:
-        tile, inside = self.tile, scope[product.bound].valid
+    def accumulate(self, total: Expr, share: _Share, place: Place, first: Expr) -> None:
+        tile, product = self.tile, share.product
         if tile.windows:
             left, right = (
-                node(
-                    "window", self.dtype, (self.firsts[axis.name], first, axis.lane, tile.depth.lane), side.args[0].attr
-                )
-                for side, axis in ((product.left, tile.rows), (product.right, tile.columns))
+                node("window", self.dtype, (self.firsts[axis], first, axis.lane, tile.depth.lane), side.args[0].attr)
+                for side, axis in ((product.left, tile.rows), (product.right, share.strip))
             )
             self.dot(total, left, right, tile.depth)
             return
-        left, right = (zeroed(self.value(side, scope), inside) for side in (product.left, product.right))
+        scope = share.scope | {product.bound: place}
+        left, right = (zeroed(self.value(side, scope), place.valid) for side in (product.left, product.right))
         if tile.run:
             self.set(total, plus(total, apply("mul", left, right)))
         else:

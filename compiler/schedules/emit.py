@@ -126,12 +126,15 @@ class Emitter(Builder):
             for (one, extent), digit in zip(domain.items(), digits, strict=True)
         }
 
-    def along(self, axis: Axis, domain: Domain, first: Expr) -> tuple[Scope, Expr]:
-        """Places the indices of `domain`, flattened, on an axis that starts at `first`. Also gives the axis's mask."""
+    def along(self, axis: Axis, domain: Domain, first: Expr, step: int = 0) -> tuple[Scope, Expr]:
+        """Places the indices of `domain`, flattened, on an axis that starts at `first`. Also gives the axis's mask.
+
+        `step` is the distance between tiles, if the axis is only a part of one.
+        """
         total = extent_of(domain)
         self.counts.append(total)
         count = self.let(f"first_{axis.name}", first, below=LARGEST_SIZE) + axis.lane
-        whole = (static(total) or total.multiple) % axis.size == 0 and static(total) != 0
+        whole = (static(total) or total.multiple) % (step or axis.size) == 0 and static(total) != 0
         valid = const(True) if whole else self.named(f"{axis.name}_ok", count < total)
         scope = self.place(domain, count, valid)
         self.named(axis.name, count)

@@ -86,5 +86,10 @@ def narrow_types(value: Expr) -> set[str]:
     return set()
 
 
+def is_direct(operand: Expr) -> bool:
+    """Whether it is read as it is stored, in 16 bits."""
+    return operand.op == "convert" and operand.args[0].op == "load" and operand.args[0].dtype in HALVES
+
+
 def operand_type(operands: Iterable[Expr]) -> str:
     return min(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")

@@ -13,11 +13,12 @@ from deg.compiler import ir
 from deg.compiler.algebra import all_of, ceil_div, equal, maximum
 from deg.compiler.expr import Expr, const, index, static, walk
 from deg.compiler.ir import Domain, Statement, Store, Tensor
+from deg.compiler.plan import Branch, Step
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of
 from deg.compiler.schedules.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.products import factors_of, flat_product, multiply
-from deg.compiler.schedules.tiles import ScanShape
-from deg.compiler.tile import Axis, Kernel, axes_of
+from deg.compiler.schedules.tiles import ScanShape, ScanTile
+from deg.compiler.tile import Axis, axes_of
 
 _LONGEST_INNER = 1024
 
@@ -97,16 +98,13 @@ class _Families:
 
 
 class _Scan(Emitter):
-    def __init__(self, families: _Families, context: Context) -> None:
+    def __init__(self, families: _Families, tile: ScanTile, context: Context) -> None:
         super().__init__(context)
         self.families = families
         self.registers: dict[Tensor, Expr] = {}
         outer, columns = families.domain(*families.outer), families.domain(families.column)
         inner = families.domain(families.inner)
-        self.length = static(extent_of(inner))
-        if not self.length or self.length > _LONGEST_INNER:
-            raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
-        self.tile = tile = context.tiler.scan(ScanShape(self.length, static(extent_of(columns)), families.inner_last))
+        self.length, self.tile = static(extent_of(inner)), tile
         chunks = ceil_div(extent_of(columns), tile.columns.size)
         which, chunk = self.group_digits([extent_of(outer), chunks])
         self.groups = extent_of(outer) * chunks
@@ -208,12 +206,19 @@ def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
     return found
 
 
-def schedule(body: Sequence[Statement], context: Context) -> Kernel:
+def schedule(body: Sequence[Statement], context: Context) -> Step:
     """`body` runs from the first statement that touches a state to the last."""
     if not any(store.tensor.role == "state" for store in ir.stores_in(body)):
         raise Unfit("it carries no state")
-    code = _Scan(_Families(list(ir.stores_in(body))), context)
-    code.statements(body, {}, _check_in_place(body, context))
-    tile = code.tile
-    note = f"state in registers: {tile.inner.size} x {tile.columns.size} a workgroup, {tile.threads} threads"
-    return code.kernel("scan", code.groups, tile.threads, notes=(note,))
+    families = _Families(list(ir.stores_in(body)))
+    length, columns = (static(extent_of(families.domain(root))) for root in (families.inner, families.column))
+    if not length or length > _LONGEST_INNER:
+        raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
+    choices = []
+    for tile in context.tiler.scan(ScanShape(length, columns, families.inner_last)):
+        code = _Scan(families, tile, context)
+        code.statements(body, {}, _check_in_place(body, context))
+        note = f"state in registers: {tile.inner.size} x {tile.columns.size} a workgroup, {tile.threads} threads"
+        kernel = code.kernel("scan", code.groups, tile.threads, options=tile.options, notes=(note,))
+        choices.append((const(True) if tile.most_groups is None else code.groups <= tile.most_groups, (kernel,)))
+    return Branch(tuple(choices)) if len(choices) > 1 else kernel

@@ -72,6 +72,18 @@ class ContractTile:
     resident: int = 0
     """If not 0, this many workgroups stay on the device and take the tiles in turn."""
     options: dict[str, Any] = field(default_factory=dict)
+    more_columns: Axis | None = None
+    """Columns beside the first, with accumulators of their own, for a width that is not a power of two."""
+    gaps: tuple[tuple[int, int], ...] = ()
+    """Ranges of the number of rows, without their starts, that are left to a later tile."""
+
+    @property
+    def strips(self) -> tuple[Axis, ...]:
+        return (self.columns, self.more_columns) if self.more_columns else (self.columns,)
+
+    @property
+    def width(self) -> int:
+        return sum(axis.size for axis in self.strips)
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,8 @@ class AttendShape:
     """Of the operands, if all have one 16-bit type; else f32."""
     gathers: bool = False
     """Whether a key's address is itself read from a tensor, as with pages."""
+    direct: bool = True
+    """As for a product."""
 
     def key(self, form: str) -> str:
         sizes = f"{'+'.join(map(str, self.depths))} x {self.width}"
@@ -103,6 +117,8 @@ class AttendTile:
     stage_queries: bool = True
     late_mass: bool = False
     """Whether weights are added up across the keys' lanes only at the end of a chunk."""
+    frugal: bool = False
+    """Whether registers are so scarce that masks are worth writing in a form that needs fewer."""
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -132,6 +148,9 @@ class ScanTile:
     inner: Axis
     columns: Axis
     threads: int
+    most_groups: int | None = None
+    """Used while it makes no more workgroups than this; None on the last."""
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 class Tiler(Protocol):
@@ -144,4 +163,4 @@ class Tiler(Protocol):
 
     def attend(self, shape: AttendShape) -> AttendTiles: ...
 
-    def scan(self, shape: ScanShape) -> ScanTile: ...
+    def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]: ...

@@ -41,7 +41,7 @@ def shortcut_for(example: Example, thread: Any) -> Shortcut | None:
         "listeners": trace.listeners,
         "thread": thread,
         "gpu": runner.gpu,
-        "current_gpu": torch.cuda.current_device if runner.stream_of else lambda: None,
+        "current_gpu": torch._C._cuda_getDevice if runner.stream_of else lambda: None,
         "stream_of": runner.stream_of or (lambda _: 0),
         "empty": getattr(_guards, f"_empty_strided_{runner.place.type}"),
         "scratch_form": ((runner.scratch_bytes,), (1,), torch.uint8),

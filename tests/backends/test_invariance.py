@@ -2,10 +2,11 @@
 
 import invariance
 import pytest
-from calls import adjusted
+from calls import adjusted, assert_same_bits, call, ints, normal
 
 import deg
 from deg.backends.code import plan_for
+from deg.compiler import long_sums
 from deg.compiler.elaborate import elaborate
 from deg.compiler.ir import Variant
 
@@ -118,3 +119,38 @@ def test_token_by_token(name, case, backend):
 
 def test_ragged_merge(backend):
     invariance.check_ragged_merge(backend, (3, 0, 70, 1, 33))
+
+
+def test_a_recurrence_has_the_same_bits_in_narrow_and_wide_tiles():
+    """The interpreter is given one tile, to save time, so this plans for any GPU. Its one core takes one row narrow."""
+    device = adjusted("triton", architecture="", cores=1)
+    variant = Variant((("H", 1), ("HV", 2), ("K", 32), ("V", 20)), (("G", "f32"), ("T", "f32"), ("U", "f32")))
+    plan = plan_for(elaborate(deg.ops.fork_delta_rule.spec, variant), device.target)
+    notes = [plan.launches({"B": rows, "L": 2, "N": 2})[0].kernel.notes[0] for rows in (1, 2)]
+    assert ["32 x 8 " in notes[0], "32 x 32 " in notes[1]] == [True, True]
+    invariance.check_batches(deg.ops.fork_delta_rule, device, (1,), B=2, L=2, H=1, HV=2, K=32, V=20, N=2)
+
+
+MASKED_SUMS = """
+    @kernel(batch=B, dynamic=[N])
+    def total(x: f32[B, N, C], count: i32[B], *, y: out(f32[B, C])):
+        y[b, c] = sum(x[b, n, c] if n < count[b] else 0 for n in N)
+
+    @kernel(batch=B, dynamic=[N])
+    def length(x: f32[B, N, C], count: i32[B], *, y: out(f32[B])):
+        y[b] = sum(x[b, n, 0] ** 2 if n < count[b] else 0 for n in N)
+
+    @kernel(batch=B, dynamic=[N])
+    def weighted(x: f32[B, N, C], count: i32[B], *, y: out(f32[B, C])):
+        w[b, n] = exp(x[b, n, 0]) if n < count[b] else 0
+        y[b, c] = sum(w[b, n] * x[b, n, c] for n in N) / sum(w[b, n] for n in N)
+"""
+
+
+@pytest.mark.parametrize("name", ["total", "length", "weighted"])
+def test_padding_past_the_length_at_which_sums_are_cut_changes_no_bits(name, load, compiled_backend, monkeypatch):
+    if deg.device(compiled_backend).software:
+        monkeypatch.setattr(long_sums, "PART", 256)
+    short = long_sums.PART - 20
+    kernel, x, count = load(MASKED_SUMS)[name], normal(4, short + 30, 16), ints(short, short - 1, 150, 77)
+    assert_same_bits(call(kernel, compiled_backend, x, count), call(kernel, compiled_backend, x[:, :short], count))

@@ -7,8 +7,9 @@ import deg
 
 pytestmark = pytest.mark.gpu
 
-ROW_COUNTS = (1, 2, 3, 4, 5, *(edge + step for edge in (8, 16, 32, 64, 128, 256, 512, 1024, 2048) for step in (0, 1)))
-TOKENS = (0, 63, 64, 511, 512, 1023, 1024, 2047, 2048, 2199)
+EDGES = (8, 16, 32, 64, *range(128, 4096, 128))
+ROW_COUNTS = (1, 2, 3, 4, 5, *(edge + step for edge in EDGES for step in (0, 1)))
+TOKENS = (0, 63, 64, 511, 512, 1023, 1024, 1279, 1280, 2047, 2048, 2199)
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,7 @@ TOKENS = (0, 63, 64, 511, 512, 1023, 1024, 2047, 2048, 2199)
     [
         ("linear", dict(N=2048, K=2048, T="bf16", W="bf16")),
         ("linear", dict(N=1000, K=4104, T="f16", W="f16")),
+        ("linear", dict(N=2560, K=576, T="bf16", W="bf16")),
         ("linear", dict(N=1024, K=1024)),
         ("linear_small", dict(N=1024, K=4096, T="bf16", W="bf16")),
         ("swiglu", dict(N=1536, K=576, T="bf16")),
@@ -43,13 +45,13 @@ def test_rows(name, case, compiled_backend):
     invariance.check_batches(deg.ops[name], compiled_backend, (1, 2, 17, 255, 256, 257), **case)
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [("bf16", 128), ("f16", 64), ("f32", 64)])
+@pytest.mark.parametrize(("dtype", "depth"), [("bf16", 128), ("f16", 64), ("f32", 64), ("f16", 80), ("bf16", 512)])
 def test_attention(dtype, depth, compiled_backend):
     sizes = dict(length=2200, keys=2200, tokens=TOKENS, heads=(16, 4), depth=depth, dtype=dtype)
     invariance.check_attention(compiled_backend, **sizes)
 
 
-@pytest.mark.parametrize("length", [1, 5, 40])
+@pytest.mark.parametrize("length", [1, 4, 5, 40])
 def test_attention_in_batches_that_fill_the_device(length, compiled_backend):
     case = dict(B=40, L=length, N=1100, HQ=16, HK=4, D=128, T="bf16", causal=True)
     invariance.check_batches(deg.ops.attention, compiled_backend, (1, 2, 8, 9, 17, 33), **case)
@@ -85,3 +87,9 @@ def test_windows_over_caches(check, compiled_backend):
 )
 def test_sequences(name, case, compiled_backend):
     invariance.check_steps(name, compiled_backend, (1, 2, 66, 67, 195), L=200, **case)
+
+
+@pytest.mark.parametrize(("depth", "width", "dtype"), [(128, 128, "bf16"), (96, 200, "f32"), (256, 64, "f16")])
+def test_recurrences_in_batches_that_fill_the_device(depth, width, dtype, compiled_backend):
+    case = dict(B=40, L=5, H=2, HV=4, K=depth, V=width, N=3, T=dtype, U=dtype)
+    invariance.check_batches(deg.ops.fork_delta_rule, compiled_backend, (1, 9, 10, 16, 17), **case)

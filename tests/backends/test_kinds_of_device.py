@@ -1,5 +1,6 @@
 """Results and invariance at other subgroup sizes, limits and tiers than the usual device's."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from calls import adjusted, assert_passes, assert_same_bits, at_default_limits, 
 from support import ROOT, has_gpu
 
 import deg
+from deg.backends.tiles import Rules
 
 RECENT_TOOLS = Path(os.environ.get("DEG_TEST_TOOLS", ROOT / ".tools"))
 """Holds conda-forge's glslang and lavapipe, which have cooperative matrices."""
@@ -67,3 +69,11 @@ def test_cooperative_matrices():
     settings = dict(VK_ICD_FILENAMES=str(drivers[0]), PATH=path, DEG_VULKAN_VALIDATION="0")
     (target,) = targets_after_cross_section(["vulkan"], **settings)
     assert "f16" in [shape["dtype"] for shape in target["matrices"]]
+
+
+@pytest.mark.parametrize("columns", [100, 128, 192, 200])
+def test_a_tile_of_two_strips(columns, monkeypatch):
+    """Only Hopper's rules choose one. 128 columns are a multiple of each strip, and not of the tile."""
+    monkeypatch.setattr(Rules, "choose", lambda *_: (16, 96, 16, 4, 2, 0))
+    device = deg.device("triton", adjust=lambda target: dataclasses.replace(target, name="with two strips"))
+    assert_passes(trial_of(deg.ops.linear, M=20, N=columns, K=40, T="f16", W="f16"), device)

@@ -74,3 +74,15 @@ def test_every_shipped_choice_is_one_that_the_rules_offer():
         rules = code.rules_for(HOPPER)
         make_plan(linear(*map(int, key.split(" x ")[-2:])), HOPPER, rules)
         assert numbers in rules.offered[key]
+
+
+@pytest.mark.parametrize("columns", [576, 2560, 4096, 12288])
+def test_each_number_of_rows_gets_the_tile_that_the_rule_gives_it(columns):
+    """A tile is made once, however many separate ranges it serves."""
+    rules, key = code.rules_for(HOPPER), "contract 1 x 1 x bf16 {} x " + f"{columns} x 4096"
+    plan = make_plan(linear(columns), HOPPER, rules)
+    for most in range(128, 4097, 128):
+        wanted = "tile: {} x {} x {},".format(*rules.offered[key.format(most)][0])
+        for rows in (max(most - 127, 65), most):
+            assert plan.launches({"M": rows})[0].kernel.notes[0].startswith(wanted), rows
+    assert len({(kernel.notes, kernel.stages) for kernel in plan.kernels}) == len(plan.kernels)

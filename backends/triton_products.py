@@ -105,7 +105,9 @@ class ProductTiles(Rules):
             return -(-groups(tile) // self.target.cores) * tile[0] * tile[1] / rates[tile]
 
         if rows >= 64:
-            return min((tile for tile in rates if tile[0] <= rows), key=time)
+            tile = min((tile for tile in rates if tile[0] <= rows), key=time)
+            # Up to half of 64 rows are missing. That slows the copy engine, and a narrow tile does not hide it.
+            return (*tile[:5], LOADS) if rows == 64 and tile[1] <= 32 else tile
         usable = [tile for tile in _FEW_ROWS if tile[0] <= rows]
         tile = next((tile for tile in usable if groups(tile) >= self.target.cores * 0.7), usable[-1])
         return _SHALLOWER.get(tile, tile) if groups(tile) > self.target.cores else tile

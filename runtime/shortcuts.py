@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from threading import get_ident
 from typing import Any
 
 from deg.runtime.device import Device, Runner
@@ -43,16 +43,20 @@ class Example:
     results: tuple[int, ...]
 
 
-class Shortcuts:
-    """Those of one kernel. Each serves only the thread that made it, so it can keep its launches' arguments."""
+class Shortcuts(threading.local):
+    """One kernel's, for one thread. They keep their launches' arguments, and rely on the thread's CUDA context."""
 
     def __init__(self) -> None:
         self._by_outline: dict[tuple[Any, ...], tuple[Shortcut, ...]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled kernel leaves them behind."""
+        return Shortcuts, ()
+
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: Any) -> Any:
-        if self._by_outline:
+        if by_outline := self._by_outline:
             given = (*args, *kwargs.values()) if kwargs else args
-            for shortcut in self._by_outline.get(_outline(given, kwargs, backend), ()):
+            for shortcut in by_outline.get(_outline(given, kwargs, backend), ()):
                 if (result := shortcut(*given)) is not DECLINED:
                     return result
         return DECLINED
@@ -71,4 +75,4 @@ def _outline(given: Sequence[Any], names: Mapping[str, Any], backend: Any) -> tu
     elif not isinstance(backend, str | Device):
         return ()
     size = given[0].numel() if given and isinstance(given[0], sys.modules["torch"].Tensor) else None
-    return backend, get_ident(), size, len(given), *names
+    return backend, size, len(given), *names

@@ -81,6 +81,9 @@ class Search:
         rules = code.rules_for(self.target)
         make_plan(self.program, self.target, rules)
         for key, offered in rules.offered.items():
+            # Most keys are for other numbers of rows, and two of their tiles are enough to show that.
+            if len({self.dispatches(key, numbers) for numbers in (*offered[:2], offered[-1])}) == 1:
+                continue
             distinct: dict[Any, Numbers] = {}
             for numbers in offered:
                 distinct.setdefault(self.dispatches(key, numbers), numbers)

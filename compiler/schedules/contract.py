@@ -171,9 +171,15 @@ class _Contract(Emitter):
             column_tile, row_in_band = self.split(within, [const(0), height])
             row_tile = band * _BAND + row_in_band
         scope = self.place(self.batch, batch, const(True))
-        scope |= self.start(tile.rows, self.rows, row_tile * tile.rows.size, tile.rows.size)
+        top, left = row_tile * tile.rows.size, column_tile * tile.width
+        if tile.windows and not in_place:
+            # The copy engine is slow past a matrix's edge, so the last tile overlaps the one before instead.
+            top = minimum(top, maximum(extent_of(self.rows) - tile.rows.size, 0))
+            if (width := static(extent_of(self.columns))) and width % 8 == 0 and width % tile.width:
+                left = minimum(left, max(width - tile.width, 0))
+        scope |= self.start(tile.rows, self.rows, top, tile.rows.size)
         scopes = {
-            strip: scope | self.start(strip, self.columns, column_tile * tile.width + before, tile.width)
+            strip: scope | self.start(strip, self.columns, left + before, tile.width)
             for strip, before in zip(tile.strips, (0, tile.columns.size), strict=False)
         }
         shares = [_Share(one, strip, scopes[strip]) for strip in tile.strips for one in products]

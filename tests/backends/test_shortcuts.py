@@ -1,6 +1,7 @@
 """A repeated call on torch's tensors takes a shortcut, which must decline every call that differs from its own."""
 
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -139,3 +140,9 @@ def test_threads_do_not_mix_their_tensors(kernels):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4000 if has_gpu() else 200)))
+
+
+def test_a_kernel_can_be_pickled(kernels):
+    copy, x = pickle.loads(pickle.dumps(kernels["flip"])), counting(3, 8)
+    assert copy.spec.name == "flip"
+    assert torch.equal(by_shortcut(copy, x), x.flip(1))

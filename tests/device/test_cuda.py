@@ -59,6 +59,15 @@ def test_a_large_product_runs_as_the_first_work_of_a_new_thread():
     assert torch.equal(got, want)
 
 
+def test_threads_that_follow_one_another_each_repeat_a_call():
+    """A new thread often gets the identifier of the last, but not its CUDA context."""
+    x = random(8, 96)
+    want = deg.ops.rms_norm(x)
+    for _ in range(4):
+        with ThreadPoolExecutor(1) as pool:
+            assert all(torch.equal(got, want) for got in list(pool.map(deg.ops.rms_norm, [x] * 70)))
+
+
 def test_cuda_tensors_come_back_from_another_backend():
     x = random(3, 96, dtype=torch.float32)
     torch.testing.assert_close(deg.ops.rms_norm(x, backend="reference"), deg.ops.rms_norm(x))

@@ -99,6 +99,9 @@ class ShaderTiles(Rules):
     def splits(self, shape: ContractShape) -> int:
         return 1
 
+    def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
+        return False, None
+
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
         if shape.typical_rows and shape.typical_rows <= _FEW_ROWS:
             counts = {1: 1, 2: 2, 4: 4, None: 8} if self.large else {1: 1, None: 4}

@@ -12,6 +12,8 @@ from deg.compiler.tile import Axis
 _ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, None)
 _HOPPER_ROW_COUNTS = (16, 32, 64, *range(128, 4096 + 1, 128), None)  # one more row of tiles can add a whole wave
 
+_MOST_PRECOMPUTED = 2**27  # weights, which then take scratch memory
+
 LOADS, WINDOWS, RESIDENT = range(3)
 """How a product gets its operands: by pointers, by Hopper's copy engine, or by that in workgroups that stay."""
 
@@ -70,6 +72,15 @@ class ProductTiles(Rules):
                 splits *= 2
         return splits
 
+    def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
+        """Each tile computes its operands anew, and cannot pipeline them. With many tiles a pass costs less."""
+        if not (self.hopper and shape.dtype != "f32" and shape.columns and shape.depth):
+            return False, None
+        # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
+        few = shape.typical_rows and shape.typical_rows <= 64
+        small = shape.columns * shape.depth * shape.products * shape.copies <= _MOST_PRECOMPUTED
+        return shape.columns >= 512, 128 if small and not few else None
+
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
         few = bool(shape.typical_rows and shape.typical_rows <= 64)
         if shape.dtype == "f32":
@@ -94,7 +105,7 @@ class ProductTiles(Rules):
 
     def copies_blocks(self, shape: ContractShape) -> bool:
         """Whether the copy engine can fetch the operands."""
-        aligned = shape.plain and shape.dtype != "f32" and (shape.depth or 1) % 8 == 0
+        aligned = shape.plain and shape.dtype != "f32" and (shape.depth or 1) * DTYPES[shape.dtype].size % 16 == 0
         return self.hopper and aligned and self.splits(shape) == 1
 
     def hopper_tile(self, shape: ContractShape, rows: int, rates: dict[Numbers, float]) -> Numbers:
@@ -129,7 +140,10 @@ class ProductTiles(Rules):
         """The tile, cut down to the problem and to shared memory."""
         rows, columns, depth, warps, stages, form = numbers
         columns = clamp(power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16))
-        depth = clamp(power_of_two(shape.depth or depth), 16, depth if shape.direct else min(depth, 128))
+        depth = depth if shape.direct else min(depth, 128)
+        if shape.dtype == "i8":  # as many bytes, as far as the copy engine allows
+            depth = min(2 * depth, max(depth, 256))
+        depth = clamp(power_of_two(shape.depth or depth), 16, depth)
         # Operands that are computed, such as dequantised weights, take room beside the pipeline's stages.
         room = max(self.target.shared_bytes, 49152) * (1 if shape.direct else 0.5) - 1024
         stage_bytes = (rows + columns) * shape.products * DTYPES[shape.dtype].size

@@ -8,6 +8,7 @@ import numpy as np
 from deg.backends.code import TritonFunction, Window
 from deg.backends.early import load_early
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
+from deg.backends.turning import turn_operands
 from deg.compiler import host
 from deg.compiler.algebra import apply, terms
 from deg.compiler.dtypes import DTYPES, FLOATS
@@ -172,9 +173,10 @@ class _Triton(Listing):
         return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
 
     def operand(self, value: Expr, first: Axis, second: Axis) -> str:
-        axes = axes_of(first.lane, second.lane)
+        axes = axes_of(value) if len(axes_of(value)) == 2 else axes_of(first.lane, second.lane)
         code = self.filled(value, axes).code
-        code = self.convert(code, value.dtype, "f32") if self.interpreted and value.dtype != "f32" else code
+        if self.interpreted and value.dtype != "f32":
+            code = self.convert(code, value.dtype, DTYPES[value.dtype].computed_in)
         return code if axes[0] is first else f"tl.trans({code})"
 
     def instruction(self, one: Instruction) -> Line:
@@ -197,7 +199,7 @@ class _Triton(Listing):
                 )
                 if self.interpreted:
                     return Line("let", self.text(target).code, [f"deg_dot({', '.join(args)}, {start.code})"])
-                return Line("dot", self.text(target).code, [*args, start.code], a.dtype == "f32")
+                return Line("dot", self.text(target).code, [*args, start.code], a.dtype)
             case "put", (offset, value, mask):
                 stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
                 masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]
@@ -254,7 +256,7 @@ def _literal(value: Expr) -> str:
 
 
 def render(kernel: Kernel, plan: Plan) -> TritonFunction:
-    kernel = load_early(kernel, hints=plan.target.architecture.startswith("sm_"))
+    kernel = load_early(turn_operands(kernel), hints=plan.target.architecture.startswith("sm_"))
     listing = _Triton(kernel, plan)
     lines = listing.block(kernel.body)
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)

@@ -28,10 +28,10 @@ class Pass:
     """Neighbouring passes with one schedule and one key can be fused."""
 
 
-def _matrix_work(value: Expr, domain: Domain) -> tuple[str, Hashable] | None:
+def _matrix_work(value: Expr, domain: Domain, context: Context) -> tuple[str, Hashable] | None:
     if value.op == "attend":
         return ("attend", ir.log_sum_exp(value)) if attention_form.match(value, domain) else None
-    found = contract.match(value, domain)
+    found = contract.match(value, domain, context.target.multiplies_bytes)
     return found and ("contract", found[0])
 
 
@@ -48,7 +48,7 @@ class Cutter:
         """The passes that carry out a store, its own last."""
         store = attention_form.split_groups(store)
         tops = rows.outermost_heavy(store.expressions)
-        kinds = {top: _matrix_work(top, store.domain) for top in tops}
+        kinds = {top: _matrix_work(top, store.domain, self.context) for top in tops}
         kind = next(filter(None, kinds.values()), None)
         anchors = [top for top in tops if kind and kinds[top] == kind]
         kept = set(anchors)
@@ -112,7 +112,9 @@ class _Visitor:
     def should_cut(self, part: Expr, domain: Domain, ranges: Ranges) -> bool:
         if part in self.kept:
             return False
-        if _matrix_work(part, domain) or any(is_part(one) and one not in self.store.domain for one in part.free):
+        if _matrix_work(part, domain, self.cutter.context) or any(
+            is_part(one) and one not in self.store.domain for one in part.free
+        ):
             return True
         if part.op == "attend" and all(one.args[1] - one.args[0] is const(1) for one in part.args[1:]):
             return False

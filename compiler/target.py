@@ -44,5 +44,10 @@ class Target:
     """Choices of tile that stand in place of the rules'."""
 
     @property
+    def multiplies_bytes(self) -> bool:
+        """Whether products of i8 values go to matrix units."""
+        return self.architecture in ("sm_90", "interpreter")
+
+    @property
     def is_shader(self) -> bool:
         return self.language != "triton"

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from deg.compiler import host, ir
-from deg.compiler.algebra import all_of, apply, ceil_div, convert, maximum, minimum
+from deg.compiler.algebra import all_of, apply, ceil_div, convert, maximum, minimum, select
 from deg.compiler.bounds import capacity
 from deg.compiler.expr import Expr, const, fresh_index, node, replace, static
 from deg.compiler.facts import LARGEST_SIZE
@@ -17,11 +17,13 @@ from deg.compiler.plan import Branch, Step
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, plus, ranges_of, zeroed
 from deg.compiler.schedules.in_place import check_in_place
-from deg.compiler.schedules.products import Product, is_direct, operand_type, separate
+from deg.compiler.schedules.operands import precomputed
+from deg.compiler.schedules.products import Product, is_direct, operand_type, separate, separate_bytes
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 from deg.compiler.tile import Axis, Kernel
 
 _MOST_SPLIT_ROWS = 64  # more rows fill the device anyway, and add up the same parts in registers
+_TALL = 128  # rows
 _BAND = 8  # row tiles that go through the columns together, so that both operands stay in cache
 
 
@@ -33,20 +35,23 @@ class Layout:
     rows: tuple[Expr, ...]
     columns: tuple[Expr, ...]
     ends: tuple[Expr, Expr]
+    dtype: str
+    """Of the sum."""
 
 
-def match(reduction: Expr, domain: Domain) -> tuple[Layout, Product] | None:
+def match(reduction: Expr, domain: Domain, bytes_too: bool = False) -> tuple[Layout, Product] | None:
     if reduction.free != set(domain):
         return None
+    sort = separate_bytes if bytes_too and reduction.dtype == "i32" else separate
     for column in reversed(domain):
-        found = separate(reduction, lambda factor, column=column: column in factor.free)  # type: ignore[misc]
+        found = sort(reduction, lambda factor, column=column: column in factor.free)  # type: ignore[misc]
         if found is None:
             continue
         left = tuple(one for one in domain if one in found.left.free and one not in found.right.free)
         right = tuple(one for one in domain if one in found.right.free and one not in found.left.free)
         batch = tuple(one for one in domain if one not in (*left, *right))
         if left and right and found.ends[0].free | found.ends[1].free <= set(batch):
-            return Layout(batch, left, right, found.ends), found
+            return Layout(batch, left, right, found.ends, reduction.dtype), found
     return None
 
 
@@ -55,43 +60,68 @@ def _is_plain(operand: Expr, bound: Expr, side: Sequence[Expr]) -> bool:
     return load.op == "load" and load.args == (*side, bound) and len(side) == 1 and load.attr.fill is None
 
 
-def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -> list[Step]:
-    domain = stores[0].domain
-    heavy = rows.outermost_heavy(ir.expressions_of(stores))
-    matches = [found for one in heavy if (found := match(one, domain))]
-    layout = matches[0][0]
-    products = [product for other, product in matches if other == layout]
+def _shape(products: Sequence[Product], layout: Layout, domain: Domain, context: Context) -> ContractShape:
     low, high = layout.ends
     plain = low is const(0) and all(
         _is_plain(one.left, one.bound, layout.rows) and _is_plain(one.right, one.bound, layout.columns)
         for one in products
     )
-    row_count, column_count = (extent_of({one: domain[one] for one in side}) for side in (layout.rows, layout.columns))
     sides = [side for one in products for side in (one.left, one.right)]
-    shape = ContractShape(
-        columns=context.typical(column_count),
+    return ContractShape(
+        columns=context.typical(_count(layout.columns, domain)),
         depth=static(high - low),
-        typical_rows=context.typical(row_count) if context.program.typical else None,
-        dtype=operand_type(sides),
+        typical_rows=context.typical(_count(layout.rows, domain)) if context.program.typical else None,
+        dtype="i8" if layout.dtype == "i32" else operand_type(sides),
         products=len(products),
         plain=plain,
         direct=all(map(is_direct, sides)),
-        copies=context.typical(extent_of({one: domain[one] for one in layout.batch})) or 1,
+        copies=context.typical(_count(layout.batch, domain)) or 1,
     )
+
+
+def _count(side: Sequence[Expr], domain: Domain) -> Expr:
+    return extent_of({one: domain[one] for one in side})
+
+
+def _rows_to_tile_for(layout: Layout, domain: Domain, context: Context) -> Expr:
+    """A batch of tall matrices, whose size the rules were not told, fills the device as one taller matrix would."""
+    count, batch = _count(layout.rows, domain), _count(layout.batch, domain)
+    if context.target.is_shader or context.typical(batch):
+        return count
+    return select(count < _TALL, count, minimum(count, 2**15) * minimum(maximum(batch, 1), 2**15))
+
+
+def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -> list[Step]:
+    domain = stores[0].domain
+    heavy = rows.outermost_heavy(ir.expressions_of(stores))
+    matches = [found for one in heavy if (found := match(one, domain, context.target.multiplies_bytes))]
+    layout = matches[0][0]
+    products = [product for other, product in matches if other == layout]
+    shape, row_count = _shape(products, layout, domain, context), _count(layout.rows, domain)
     in_place = check_in_place(stores, domain, [], context.program)
-    parts = 1 if is_part else context.tiler.splits(shape)
+
     choices: list[tuple[Expr, tuple[Step, ...]]] = []
+    left_apart, most_fused = (False, None) if is_part else context.tiler.precomputes(shape)
+    if left_apart and (apart := precomputed(stores, products, "left", shape.dtype, context)):
+        return [*apart[0], *schedule(apart[1], context)]
+    if most_fused and (apart := precomputed(stores, products, "right", shape.dtype, context)):
+        choices.append((row_count > most_fused, (*apart[0], *schedule(apart[1], context))))
+    most_rows = most_fused if choices else _MOST_SPLIT_ROWS if is_part else None
+    parts = 1 if is_part else context.tiler.splits(shape)
     if parts > 1:
         choices.append((row_count <= _MOST_SPLIT_ROWS, _split(stores, products, parts, context)))
+
+    height = _rows_to_tile_for(layout, domain, context)
     for tile in context.tiler.contract(shape):
-        guard = const(True) if tile.most_rows is None else row_count <= tile.most_rows
-        guard = all_of([guard, *((row_count <= low) | (row_count > high) for low, high in tile.gaps)])
+        guard = const(True) if tile.most_rows is None else height <= tile.most_rows
+        guard = all_of([guard, *((height <= low) | (height > high) for low, high in tile.gaps)])
         outdone = parts > 1 and tile.most_rows is not None and tile.most_rows <= _MOST_SPLIT_ROWS
         if guard is const(False) or outdone:
             continue
         kernel = _Contract(context, domain, layout, tile, shape.dtype, parts).build(stores, products, in_place)
         choices.append((guard, (kernel,)))
-        if guard is const(True) or (is_part and (tile.most_rows or 0) >= _MOST_SPLIT_ROWS):
+        covered = min((low for low, _ in tile.gaps), default=tile.most_rows or 0)
+        if guard is const(True) or (most_rows and covered >= most_rows):
             break
     choices[-1] = const(True), choices[-1][1]
     return [Branch(tuple(choices))] if len(choices) > 1 else [*choices[0][1]]
@@ -107,7 +137,7 @@ def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, co
         low, high = one.ends
         length = (high - low) // splits
         body = replace(one.reduction.args[2], {one.bound: low + part * length + one.bound})
-        sums = context.new_scratch("partial", "f32", wider.values())
+        sums = context.new_scratch("partial", one.reduction.dtype, wider.values())
         value = ir.reduction("sum", one.bound, const(0), length, body)
         partial.append(Store(sums, tuple(wider), value, wider, text=f"one of {splits} parts of the sum"))
         totals[one.reduction] = reduce(lambda a, b: a + b, [sums.read([const(n), *domain]) for n in range(splits)])
@@ -187,7 +217,7 @@ class _Contract(Emitter):
         if self.parts == 1:
             totals = self.sums(shares, const(0))
         else:
-            totals = [self.variable("parts", const(0.0), [tile.rows, share.strip]) for share in shares]
+            totals = [self.variable("parts", const(0, self.layout.dtype), [tile.rows, share.strip]) for share in shares]
             with self.loop("part", 0, self.parts) as part:
                 for total, more in zip(totals, self.sums(shares, part), strict=True):
                     self.set(total, total + more)
@@ -207,7 +237,9 @@ class _Contract(Emitter):
         count = self.layout.ends[1] - self.layout.ends[0]
         count = count // self.parts if host.is_host(count) else maximum(high, low) - low
         lanes = [tile.depth] if tile.run else []
-        totals = [self.variable("total", const(0.0), [tile.rows, share.strip, *lanes]) for share in shares]
+        totals = [
+            self.variable("total", const(0, self.layout.dtype), [tile.rows, share.strip, *lanes]) for share in shares
+        ]
         step = tile.depth.size * max(tile.run, 1)
         span = capacity(shares[0].product.reduction, ranges_of(self.domain))
         with self.loop("first_k", 0, count, step, span, prefetch=not tile.run and not tile.resident) as first:

@@ -68,6 +68,19 @@ def separate(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product | Non
     return Product(reduction, left, right, outside)
 
 
+def separate_bytes(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product | None:
+    """The same for an integer sum of two factors that each fit in a signed byte."""
+    if reduction.op != "reduce" or reduction.attr[0] != "sum" or reduction.dtype != "i32":
+        return None
+    low, high, body = reduction.args
+    # Matrix units take 32 terms at once. They saturate where integers should wrap, which takes 2**17.
+    factors = body.args if body.op == "mul" and 32 <= (static(high - low) or 0) < 2**17 else ()
+    sides = {
+        is_right(one): one for one in factors if reduction.attr[1] in one.free and -128 <= one.low <= one.high < 128
+    }
+    return Product(reduction, sides[False], sides[True], const(1)) if len(sides) == 2 else None
+
+
 def narrow_types(value: Expr) -> set[str]:
     """The 16-bit types that hold this value exactly."""
     match value.op, value.args:
@@ -87,8 +100,9 @@ def narrow_types(value: Expr) -> set[str]:
 
 
 def is_direct(operand: Expr) -> bool:
-    """Whether it is read as it is stored, in 16 bits."""
-    return operand.op == "convert" and operand.args[0].op == "load" and operand.args[0].dtype in HALVES
+    """Whether it is read as it is stored, in a type that matrix units take."""
+    stored = HALVES if operand.dtype == "f32" else ("i8",)
+    return operand.op == "convert" and operand.args[0].op == "load" and operand.args[0].dtype in stored
 
 
 def operand_type(operands: Iterable[Expr]) -> str:

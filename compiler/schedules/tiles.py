@@ -159,6 +159,9 @@ class Tiler(Protocol):
     def splits(self, shape: ContractShape) -> int:
         """Into how many equal parts the sum is cut, to be added up in a second pass."""
 
+    def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
+        """Whether a computed left operand gets a pass of its own, and above how many rows a right one does."""
+
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]: ...
 
     def attend(self, shape: AttendShape) -> AttendTiles: ...

@@ -34,7 +34,7 @@ def test_kernel(name, backend):
 @pytest.mark.parametrize(
     ("schedule", "names"),
     [
-        ("contract", "geglu norm_linear conv2d bmm bmm_transposed cross_entropy router lora"),
+        ("contract", "geglu norm_linear conv2d bmm bmm_transposed cross_entropy router lora linear_int8"),
         ("attend", "latent_attention packed_attention masked_attention"),
         ("scan", "rwkv6 discounted_returns linear_attention"),
     ],

@@ -1,0 +1,39 @@
+"""Gives a product's computed operands a pass of their own, so that the product reads them as plain matrices."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from deg.compiler import ir
+from deg.compiler.algebra import convert, maximum
+from deg.compiler.expr import Expr, const, replace
+from deg.compiler.ir import Store
+from deg.compiler.schedules import rows
+from deg.compiler.schedules.emit import Context
+from deg.compiler.schedules.products import Product, is_direct
+from deg.compiler.tile import Kernel
+
+
+def precomputed(
+    stores: Sequence[Store], products: Sequence[Product], side: Literal["left", "right"], dtype: str, context: Context
+) -> tuple[list[Kernel], list[Store]] | None:
+    """The passes, and the stores as they read their results. `dtype` holds each operand exactly."""
+    passes, changes = [], {}
+    made: dict[Expr, ir.Tensor] = {}
+    first = products[0].bound
+    for one in products:
+        operand, (low, high) = getattr(one, side), one.ends
+        if is_direct(operand) or low is not const(0):
+            continue
+        outer = {index: extent for index, extent in stores[0].domain.items() if index in operand.free}
+        # Two products often share an operand under indices of different names.
+        value, domain = replace(operand, {one.bound: first}), outer | {first: high}
+        if value not in made:
+            made[value] = context.new_scratch("operand", dtype, [maximum(extent, 0) for extent in domain.values()])
+            store = Store(made[value], tuple(domain), convert(value, dtype), domain, text="an operand of the product")
+            passes.append(rows.schedule([store], context))
+        sides = {"left": one.left, "right": one.right, side: made[value].read([*outer, one.bound])}
+        term = sides["left"] * sides["right"] * one.outside
+        changes[one.reduction] = ir.reduction("sum", one.bound, low, high, term)
+    return (
+        (passes, [ir.map_store(store, lambda value: replace(value, changes)) for store in stores]) if passes else None
+    )

@@ -1,0 +1,85 @@
+"""Products whose operands are not plain 16-bit matrices: computed, stored the other way round, or bytes."""
+
+import invariance
+import numpy as np
+import pytest
+from calls import assert_passes, assert_same_bits, call, trial_of
+from support import load_text
+
+import deg
+from deg.backends.code import plan_for, triton_for
+from deg.backends.triton_products import ProductTiles
+from deg.compiler.target import Target
+
+HOPPER = Target("triton", architecture="sm_90", cores=132, shared_bytes=232448)
+KERNELS = load_text("""
+    @kernel(batch=M)
+    def turned(x: T[M, K], w: T[K, N], *, y: out(f32[M, N])):
+        y[m, n] = sum(x[m, k] * w[k, n] for k in K)
+
+    @kernel(batch=M)
+    def gated(x: T[M, K], by: T[M], w: T[N, K], other: T[N, K], *, y: out(f32[M, N])):
+        a[m, k] = T(x[m, k] * by[m])
+        y[m, n] = sum(a[m, k] * w[n, k] for k in K) * sum(a[m, j] * other[n, j] * by[m] for j in K)
+
+    @kernel(batch=M)
+    def weights_of_8_bits(x: T[M, K], w: i8[N, K], scale: T[N], *, y: inout(f32[M, N])):
+        y[m, n] = y[m, n] + sum(x[m, k] * w[n, k] * scale[n] for k in K)
+
+    @kernel(batch=M)
+    def weights_of_4_bits(x: T[M, K], w: u4[N, K], scale: T[N, K // 32], *, y: out(f32[M, N])):
+        y[m, n] = sum(T(2 * x[m, k]) * T((w[n, k] - 8) * scale[n, k // 32]) for k in K)
+
+    @kernel(batch=M)
+    def all_bytes(x: i8[M, K], w: i8[N, K], like: T[1], *, y: out(i32[M, N])):
+        y[m, n] = sum(x[m, k] * w[n, k] for k in K)
+
+    @kernel(batch=M, typical={M: 1})
+    def bytes_by_nibbles(x: T[M, K], w: u4[N, K], *, y: out(i32[M, N])):
+        y[m, n] = sum(i8(x[m, k] * 40) * (w[n, k] - 8) for k in K)
+""")
+
+
+def launches(name, rows, **sizes):
+    plan = plan_for(trial_of(KERNELS[name], M=rows, T="bf16", **sizes).program, HOPPER)
+    return plan, plan.launches({"M": rows})
+
+
+@pytest.mark.parametrize("name", list(KERNELS))
+def test_results(name, compiled_backend):
+    assert_passes(trial_of(KERNELS[name], M=19, N=40, K=96, T="f16"), compiled_backend)
+
+
+@pytest.mark.parametrize("name", list(KERNELS))
+@pytest.mark.parametrize("rows", [3, 19])
+def test_results_with_operands_computed_first(name, rows, monkeypatch):
+    monkeypatch.setattr(ProductTiles, "precomputes", lambda *_: (True, 8))
+    assert_passes(trial_of(deg.Kernel(KERNELS[name].spec), M=rows, N=24, K=64, T="f16"), "triton")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "passes"),
+    [("gated", 1, 1), ("weights_of_8_bits", 128, 0), ("weights_of_8_bits", 129, 1), ("weights_of_4_bits", 129, 2)],
+)
+def test_which_operands_get_a_pass(name, rows, passes):
+    schedules = [launch.kernel.schedule for launch in launches(name, rows, N=1024, K=256)[1]]
+    assert schedules == ["rows"] * passes + ["contract"]
+
+
+def test_a_matrix_is_fetched_along_its_rows():
+    plan, (launch,) = launches("turned", 8, N=1024, K=256)
+    assert "tl.trans" not in triton_for(launch.kernel, plan).source
+
+
+def test_bytes_sum_exactly_past_what_a_float_holds(compiled_backend):
+    x, w = np.full((2, 1100), -128, np.int8), np.full((3, 1100), -128, np.int8)
+    x[:, 0] = w[:, 0] = 1
+    got = call(KERNELS.all_bytes, compiled_backend, x, w, np.ones(1, np.float16))
+    assert_same_bits(got, np.full((2, 3), 1099 * 2**14 + 1, np.int32))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", list(KERNELS))
+def test_real_sizes_across_every_form(name):
+    counts = (1, 17, 33, 64, 65, 128, 129, 257, 700)
+    invariance.check_batches(KERNELS[name], "triton", counts, M=2048, N=2560, K=1024, T="bf16")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from deg.compiler import host, ir
 from deg.compiler.algebra import ceil_div, maximum, minimum, rebuild
-from deg.compiler.expr import Expr, const, index, replace, static, walk
+from deg.compiler.expr import Expr, const, index, replace, static
 from deg.compiler.ir import Store
 from deg.compiler.schedules import contract, rows
 
@@ -38,7 +38,7 @@ def is_short(stores: Sequence[Store], extents: Sequence[Expr]) -> Expr:
     Reductions of different ranks share one tile in a whole store, and would each have their own in parts.
     """
     for store in stores:
-        long = [one for one in walk(store.expressions) if _is_long(one, extents)]
+        long = [one for one in rows.outermost_heavy(store.expressions) if _is_long(one, extents)]
         if len({len(one.free) for one in long}) > 1:
             return const(False)
     longest = const(0)
@@ -70,6 +70,7 @@ def _is_long(value: Expr, extents: Sequence[Expr]) -> bool:
 def _two_levels(reduction: Expr) -> Expr:
     (kind, bound), (_, extent, body) = reduction.attr, reduction.args
     part = index(bound.attr + _MARK)
-    length = const(PART) if (static(extent) or 1) % PART == 0 else minimum(extent - part * PART, PART)
+    longest = minimum(extent, PART)  # which tells the host how long a short one's loop is
+    length = const(PART) if (static(extent) or 1) % PART == 0 else minimum(extent - part * PART, longest)
     inner = ir.reduction(kind, bound, const(0), length, replace(body, {bound: part * PART + bound}))
     return ir.reduction(kind, part, const(0), ceil_div(maximum(extent, 0), PART), inner)

@@ -212,7 +212,7 @@ def prune(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
                 kept.append(one)
         return tuple(kept)
 
-    return keep(body)
+    return keep(body) if None in sources else ()
 
 
 def side_by_side(kernels: Sequence[Kernel]) -> Kernel:

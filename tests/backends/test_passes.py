@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from calls import assert_passes, assert_same_bits
+from calls import assert_passes, assert_same_bits, call, normal
 from support import F16, load_text
 
 import deg
@@ -61,3 +61,17 @@ def test_the_passes(name, schedules):
     kernel = KERNELS[name]
     plan = plan_for(Trial(kernel, kernel.spec, kernel.spec.cases[0]).program, Target("wgsl"))
     assert [one.schedule for one in plan.kernels] == schedules
+
+
+def test_a_recurrence_that_never_stores_gets_no_pass(load, compiled_backend):
+    kernel = load("""
+        @kernel(batch=B, dynamic=[L])
+        def idle(x: f32[B, L], y: inout(f32[B, L])):
+            s: state(f32[B])
+            for t in L:
+                s[b] += x[b, t]
+                if b < b:
+                    y[b, t] = s[b]
+    """).idle
+    y = normal(3, 4, seed=1)
+    assert_same_bits(call(kernel, compiled_backend, normal(3, 4), y), y)

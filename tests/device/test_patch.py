@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from support import has_gpu
 import deg
 
 PLACE = "cuda" if has_gpu() else "cpu"
+
+# transformers prefers these if they are installed. The original models should be plain torch, which is exact in f32.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 COMMON = {
     "vocab_size": 61, "hidden_size": 24, "intermediate_size": 43, "num_hidden_layers": 2, "num_attention_heads": 3,

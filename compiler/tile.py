@@ -229,7 +229,10 @@ def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
         start += kernel.groups
     counts = tuple(count for kernel in kernels for count in kernel.counts)
     notes = tuple(dict.fromkeys(note for kernel in kernels for note in kernel.notes))
-    return dataclasses.replace(kernels[0], body=tuple(body), groups=start, labels=labels, counts=counts, notes=notes)
+    stages = min(kernel.stages for kernel in kernels)  # each has as many as fit in shared memory beside its own tile
+    return dataclasses.replace(
+        kernels[0], body=tuple(body), groups=start, labels=labels, counts=counts, stages=stages, notes=notes
+    )
 
 
 def _steady_fetches(loop: Instruction) -> list[Expr]:

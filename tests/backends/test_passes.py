@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from calls import assert_passes, assert_same_bits, call, normal
+from calls import assert_passes, assert_same_bits, call, normal, trial_of
 from support import F16, load_text
 
 import deg
@@ -75,3 +75,21 @@ def test_a_recurrence_that_never_stores_gets_no_pass(load, compiled_backend):
     """).idle
     y = normal(3, 4, seed=1)
     assert_same_bits(call(kernel, compiled_backend, normal(3, 4), y), y)
+
+
+def test_tiles_in_one_dispatch_get_the_pipeline_that_both_have_room_for(load):
+    """Three stages fit beside the 16 rows of a row's own keys, and only two beside the 64 of the shared ones."""
+    kernel = load("""
+        @kernel(batch=B, dynamic=[P, N])
+        def latent(
+            q: T[B, H, D], r: T[B, H, R], k: T[B, N, D], kr: T[B, N, R], pk: T[P, D], pr: T[P, R], *,
+            o: out(T[B, H, D]),
+        ):
+            own[b, h, n] = sum(q[b, h, d] * k[b, n, d] for d in D) + sum(r[b, h, d] * kr[b, n, d] for d in R)
+            shared[b, h, n] = sum(q[b, h, d] * pk[n, d] for d in D) + sum(r[b, h, d] * pr[n, d] for d in R)
+            o[b, h, e] = attend({own[b, h, n]: k[b, n, e] for n in N}, {shared[b, h, n]: pk[n, e] for n in P})
+    """).latent
+    sizes = dict(B=8, P=3, N=3)
+    program = trial_of(kernel, H=4, D=512, R=64, T="bf16", **sizes).program
+    plan = plan_for(program, Target("triton", architecture="sm_90", cores=132, shared_bytes=232448))
+    assert plan.launches(sizes)[0].kernel.stages == 2

@@ -57,6 +57,10 @@ _ALSO_TRIED = (
 )
 
 
+def _typically_few(shape: ContractShape) -> bool:
+    return bool(shape.typical_rows and shape.typical_rows <= 64)
+
+
 class ProductTiles(Rules):
     @property
     def hopper(self) -> bool:
@@ -65,7 +69,7 @@ class ProductTiles(Rules):
 
     def splits(self, shape: ContractShape) -> int:
         splits = 1
-        if shape.typical_rows and shape.typical_rows <= 64 and shape.columns and shape.depth:
+        if _typically_few(shape) and shape.columns and shape.depth:
             # An operand that is computed stalls the pipeline, and only other workgroups can hide that.
             wanted = self.target.cores * (0.9 if shape.direct else 6)
             while splits < 16 and max(shape.columns // 32, 1) * splits < wanted and shape.depth % (splits * 1024) == 0:
@@ -77,12 +81,12 @@ class ProductTiles(Rules):
         if not (self.hopper and shape.dtype != "f32" and shape.columns and shape.depth):
             return False, None
         # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
-        few = shape.typical_rows and shape.typical_rows <= 64
+        few = _typically_few(shape)
         small = shape.columns * shape.depth * shape.products * shape.copies <= _MOST_PRECOMPUTED
         return shape.columns >= 512, 128 if small and not few else None
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
-        few = bool(shape.typical_rows and shape.typical_rows <= 64)
+        few = _typically_few(shape)
         if shape.dtype == "f32":
             small, large = (16, 32, 32, 2, 3, LOADS), (64, 64, 16, 4, 3, LOADS)
             return self.fit(shape, {32: small if few or self.hopper else large, None: small if few else large})

@@ -21,7 +21,7 @@ Shortcut = Callable[..., Any]
 """Takes the arguments in the order given. Gives the call's result, or else does nothing and gives DECLINED."""
 
 Neighbours = tuple[tuple[int, int, int, int], ...]
-"""Pairs of arguments, one of them written, with the open range of their distance in which they may share memory."""
+"""Pairs of arguments, one of them written, with the least and greatest distance at which they may share memory."""
 
 # `os.environ.get` takes 0.8 µs to miss, since it raises and catches an exception.
 _environment, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(VARIABLE)

@@ -16,6 +16,7 @@ from support import ROOT, library
 from deg.backends.code import plan_for, triton_for
 from deg.compiler.cases import variant_of
 from deg.compiler.elaborate import elaborate
+from deg.compiler.ir import Variant
 from deg.compiler.target import Target
 
 GPUS = {
@@ -25,13 +26,23 @@ GPUS = {
 TRITON_TYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bool": "i1"}
 
 
+def printed_by(function, gpu, cache):
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, __file__, function.__name__, gpu]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_kernel_compiles(gpu, tmp_path):
-    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    settings["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run([sys.executable, __file__, gpu], env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == list(library())
+    assert printed_by(compile_library, gpu, tmp_path) == list(library())
+
+
+def test_a_bias_is_added_after_a_sum_of_one_step(tmp_path):
+    """Triton would start the sum from the bias, and so round otherwise than in a tile that takes several steps."""
+    assert printed_by(count_additions, "sm_90", tmp_path) == ["1", "1"]
 
 
 def compile_function(kernel, plan, gpu, folder):
@@ -73,5 +84,15 @@ def compile_library(gpu):
         print(name)
 
 
+def count_additions(gpu):
+    for dtype in ("f32", "bf16"):
+        variant = Variant((("K", 32), ("N", 16)), (("T", dtype), ("W", dtype)))
+        plan = plan_for(elaborate(library()["linear"], variant), GPUS[gpu][1])
+        with tempfile.TemporaryDirectory() as folder:
+            code = compile_function(plan.kernels[0], plan, gpu, folder).asm["ttir"]
+        assert "scf.for" not in code
+        print(code.count("arith.addf"))
+
+
 if __name__ == "__main__":
-    compile_library(sys.argv[1])
+    globals()[sys.argv[1]](sys.argv[2])

@@ -53,8 +53,9 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
     width = extent_of(attention.columns)
     operands = [*sides, *(one.value for one in ranged)]
     dtype = operand_type(operands)
-    gathers = any(
-        one.key in inner.free for one in ranged for load in ir.loads_in([one.value]) for inner in ir.loads_in(load.args)
+    gathers = all(
+        any(one.key in inner.free for load in ir.loads_in([one.value]) for inner in ir.loads_in(load.args))
+        for one in ranged
     )
     direct = all(map(is_direct, operands))
     tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct))

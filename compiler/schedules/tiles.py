@@ -95,7 +95,7 @@ class AttendShape:
     dtype: str
     """Of the operands, if all have one 16-bit type; else f32."""
     gathers: bool = False
-    """Whether a key's address is itself read from a tensor, as with pages."""
+    """Whether in every segment a key's address is itself read from a tensor, as with pages."""
     direct: bool = True
     """As for a product."""
 

@@ -32,7 +32,7 @@ OPERATIONS = {
 }  # fmt: skip
 _BY_A_CONSTANT = {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
 
-_IMPORTED = ("collections", "contextlib", "math", "tl", "torch", "triton")
+_IMPORTED = ("collections", "contextlib", "math", "threading", "tl", "torch", "triton")
 
 
 def python(*expressions: Any) -> str:

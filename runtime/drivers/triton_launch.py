@@ -29,7 +29,7 @@ from deg.runtime import plans, tensors
 from deg.runtime.array import Array
 from deg.runtime.cache import cached_file
 from deg.runtime.device import Job
-from deg.runtime.drivers import cuda_launch
+from deg.runtime.drivers import cuda_launch, triton_compiler
 from deg.runtime.layout import Layout, Shape, dense
 
 ALIGNMENT = 256
@@ -166,7 +166,8 @@ def _pass(job: Job, plan: Plan, launch: Launch, places: dict[str, int], place: t
     parameters = tuple(_parameter(launch.values[name], dtype) for name, dtype in function.parameters)
     draft = _Pass(function, None, launch.groups, buffers, windows, parameters)
     try:
-        kernel = _imported(function.source, function.name) if place.type == "cpu" else _compiled(draft, place)
+        interpreted = place.type == "cpu"
+        kernel = _imported(function.source, function.name) if interpreted else _compiled(draft, plan.target, place)
     except Exception as error:
         raise failure(f"could not compile {function.name}", error) from error
     return _Pass(function, kernel, launch.groups, buffers, windows, parameters)
@@ -225,13 +226,11 @@ def _imported(source: str, name: str) -> Any:
     return getattr(module, name)
 
 
-def _compiled(one: _Pass, place: torch.device) -> Any:
+def _compiled(one: _Pass, target: Target, place: torch.device) -> Any:
     function = one.function
     key = (function.source, function.name, function.buffers, function.windows, *function.options.items(), place)
     if key not in _loaded:
-        arguments = _arguments(one, lambda _: 0, _Pointer)
+        jitted, arguments = _imported(function.source, function.name), _arguments(one, lambda _: 0, _Pointer)
         with torch.cuda.device(place):
-            kernel = _imported(function.source, function.name).warmup(*arguments, grid=(1,), **function.options)
-            kernel[(1, 1, 1)]  # loads it, and raises if it does not fit the GPU
-        _loaded[key] = kernel
+            _loaded[key] = triton_compiler.load(jitted, arguments, function.options, target.architecture)
     return _loaded[key]

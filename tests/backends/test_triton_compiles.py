@@ -50,6 +50,8 @@ def compile_function(kernel, plan, gpu, folder):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    from deg.runtime.drivers.triton_compiler import sound_assembler
+
     function = triton_for(kernel, plan)
     path = Path(folder, f"{function.name}.py")
     path.write_text(function.source, encoding="utf-8")
@@ -68,7 +70,8 @@ def compile_function(kernel, plan, gpu, folder):
         if not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
     }
     source = ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)), attrs=aligned)
-    return triton.compile(source, GPUTarget(*GPUS[gpu][0]), function.options)
+    with sound_assembler(gpu):
+        return triton.compile(source, GPUTarget(*GPUS[gpu][0]), function.options)
 
 
 def compile_library(gpu):

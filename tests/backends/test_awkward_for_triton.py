@@ -1,0 +1,59 @@
+"""Kernels that Triton, left to itself, gets wrong or cannot fit on Hopper: in the runtime, and in generated modules."""
+
+import importlib.util
+
+import invariance
+import pytest
+import torch
+from calls import trial_of
+from support import load_text
+
+from deg.commands.compile import compile_specs
+
+pytestmark = pytest.mark.gpu
+
+TEXT = """
+@kernel(batch=M)
+def two_layouts(x: T[M, K], w: i8[K, N], u: T[N, K], *, y: out(f32[M, N])):
+    y[m, n] = tanh(sum(x[m, k] * u[n, k] for k in K)) * sum(x[m, k] * w[k, n] for k in K)
+
+@kernel(batch=M, dynamic=[N])
+def computed_keys_and_values(q: T[M, D], k: T[D, N], v: i8[N, E], *, o: out(f32[M, E])):
+    o[m, e] = attend({sum(q[m, d] * T(k[d, n] * 0.1) for d in D): v[n, e] for n in N})
+
+@kernel(batch=M, dynamic=[N])
+def wide_cache(q: T[M, D], k: f32[N, D], v: f32[N, D], *, o: out(f32[M, D])):
+    o[m, e] = attend({0.1 * sum(q[m, d] * T(k[n, d]) for d in D): T(v[n, e]) for n in N})
+
+@kernel(batch=M)
+def short_sum(x: T[M, K], w: T[N, K], residual: f32[M, N], *, y: out(f32[M, N])):
+    y[m, n] = residual[m, n] + sum(x[m, k] * w[n, k] for k in K)
+"""
+CASES = {
+    "two_layouts": dict(N=16, K=64),
+    "computed_keys_and_values": dict(N=320, D=64, E=32),
+    "wide_cache": dict(N=320, D=256),
+    "short_sum": dict(N=2048, K=256),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_the_runtime(name):
+    invariance.check_batches(load_text(TEXT)[name], "triton", (1, 100), M=17000, T="f16", **CASES[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_a_generated_module(name, tmp_path):
+    case = dict(M=70, T="f16", **CASES[name])
+    (tmp_path / "own.deg").write_text(TEXT, encoding="utf-8")
+    settings = [f"--set={key}={value}" for key, value in case.items()]
+    arguments = [str(tmp_path / "own.deg"), "-k", name, "-b", "triton", "-o", str(tmp_path), "-j1", *settings]
+    compile_specs.main(arguments, standalone_mode=False)
+    found = importlib.util.spec_from_file_location(name, tmp_path / "triton" / f"{name}.py")
+    module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    trial = trial_of(load_text(TEXT)[name], **case)
+    for _ in range(2):  # the first call compiles
+        tensors = {key: torch.tensor(value, device="cuda") for key, value in trial.arguments.items()}
+        getattr(module, name)(**tensors)
+        trial.error_of({key: tensors[key].cpu().numpy() for key in trial.expected})

@@ -208,6 +208,8 @@ class _Triton(Listing):
                 return Line("hint", args=[self.address(one.attr, offset, axes)])
             case "barrier", _:
                 return Line("barrier")
+        if one.kind == "for" and self.kernel.schedule == "scan" and one not in self.kernel.body:
+            self.lines += [Line("use", args=[self.text(end, True).code]) for end in one.args if not host.is_host(end)]
         line = self.nested(one, [self.text(arg).code for arg in one.args])
         if one.kind == "for":
             line.args.append(str(one.attr.step))

@@ -28,12 +28,20 @@ def wide_cache(q: T[M, D], k: f32[N, D], v: f32[N, D], *, o: out(f32[M, D])):
 @kernel(batch=M)
 def short_sum(x: T[M, K], w: T[N, K], residual: f32[M, N], *, y: out(f32[M, N])):
     y[m, n] = residual[m, n] + sum(x[m, k] * w[n, k] for k in K)
+
+@kernel(batch=M, dynamic=[L])
+def ragged_steps(x: T[M, L, N, C], count: i32[M, L], *, y: out(f32[M, L, C])):
+    s: state(f32[M, C])
+    for t in L:
+        s[m, c] += sum(x[m, t, n, c] for n in range(count[m, t]))
+        y[m, t, c] = s[m, c]
 """
 CASES = {
     "two_layouts": dict(N=16, K=64),
     "computed_keys_and_values": dict(N=320, D=64, E=32),
     "wide_cache": dict(N=320, D=256),
     "short_sum": dict(N=2048, K=256),
+    "ragged_steps": dict(L=3, N=16, C=32),
 }
 
 

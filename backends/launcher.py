@@ -32,7 +32,7 @@ OPERATIONS = {
 }  # fmt: skip
 _BY_A_CONSTANT = {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
 
-_IMPORTED = ("collections", "contextlib", "math", "threading", "tl", "torch", "triton")
+_IMPORTED = ("collections", "contextlib", "math", "re", "threading", "tl", "torch", "triton", "types", "typing")
 
 
 def python(*expressions: Any) -> str:

@@ -29,8 +29,9 @@ from deg.runtime import plans, tensors
 from deg.runtime.array import Array
 from deg.runtime.cache import cached_file
 from deg.runtime.device import Job
-from deg.runtime.drivers import cuda_launch, triton_compiler
+from deg.runtime.drivers import cuda_launch
 from deg.runtime.layout import Layout, Shape, dense
+from deg.templates.triton_loader import deg_loaded
 
 ALIGNMENT = 256
 """Of each scratch buffer, in bytes."""
@@ -166,8 +167,7 @@ def _pass(job: Job, plan: Plan, launch: Launch, places: dict[str, int], place: t
     parameters = tuple(_parameter(launch.values[name], dtype) for name, dtype in function.parameters)
     draft = _Pass(function, None, launch.groups, buffers, windows, parameters)
     try:
-        interpreted = place.type == "cpu"
-        kernel = _imported(function.source, function.name) if interpreted else _compiled(draft, plan.target, place)
+        kernel = _imported(function.source, function.name) if place.type == "cpu" else _compiled(draft, place)
     except Exception as error:
         raise failure(f"could not compile {function.name}", error) from error
     return _Pass(function, kernel, launch.groups, buffers, windows, parameters)
@@ -226,11 +226,11 @@ def _imported(source: str, name: str) -> Any:
     return getattr(module, name)
 
 
-def _compiled(one: _Pass, target: Target, place: torch.device) -> Any:
+def _compiled(one: _Pass, place: torch.device) -> Any:
     function = one.function
     key = (function.source, function.name, function.buffers, function.windows, *function.options.items(), place)
     if key not in _loaded:
         jitted, arguments = _imported(function.source, function.name), _arguments(one, lambda _: 0, _Pointer)
         with torch.cuda.device(place):
-            _loaded[key] = triton_compiler.load(jitted, arguments, function.options, target.architecture)
+            _loaded[key] = deg_loaded(jitted, *arguments, **function.options)
     return _loaded[key]

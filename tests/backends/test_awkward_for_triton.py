@@ -35,6 +35,10 @@ def ragged_steps(x: T[M, L, N, C], count: i32[M, L], *, y: out(f32[M, L, C])):
     for t in L:
         s[m, c] += sum(x[m, t, n, c] for n in range(count[m, t]))
         y[m, t, c] = s[m, c]
+
+@kernel(batch=M)
+def small_sums(x: T[M, C], shift: i8[C], *, y: out(f32[M, C])):
+    y[m, c] = sum(x[m, j] * ((shift[j] + j) % 3) for j in C) * c
 """
 CASES = {
     "two_layouts": dict(N=16, K=64),
@@ -42,6 +46,7 @@ CASES = {
     "wide_cache": dict(N=320, D=256),
     "short_sum": dict(N=2048, K=256),
     "ragged_steps": dict(L=3, N=16, C=32),
+    "small_sums": dict(C=8),
 }
 
 

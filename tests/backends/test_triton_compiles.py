@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, library
+from support import ROOT, library, parse_text
 
 from deg.backends.code import plan_for, triton_for
 from deg.compiler.cases import variant_of
@@ -45,12 +45,17 @@ def test_a_bias_is_added_after_a_sum_of_one_step(tmp_path):
     assert printed_by(count_additions, "sm_90", tmp_path) == ["1", "1"]
 
 
+def test_no_packed_addition_reaches_the_assembler(tmp_path):
+    packed, split = map(int, printed_by(count_packed_additions, "sm_90", tmp_path))
+    assert packed == 0 < split
+
+
 def compile_function(kernel, plan, gpu, folder):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from deg.runtime.drivers.triton_compiler import sound_assembler
+    from deg.templates.triton_loader import deg_compiled
 
     function = triton_for(kernel, plan)
     path = Path(folder, f"{function.name}.py")
@@ -70,8 +75,8 @@ def compile_function(kernel, plan, gpu, folder):
         if not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
     }
     source = ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)), attrs=aligned)
-    with sound_assembler(gpu):
-        return triton.compile(source, GPUTarget(*GPUS[gpu][0]), function.options)
+    target = GPUTarget(*GPUS[gpu][0])
+    return deg_compiled(lambda **more: triton.compile(source, target, function.options | more), gpu == "sm_90")
 
 
 def compile_library(gpu):
@@ -95,6 +100,18 @@ def count_additions(gpu):
             code = compile_function(plan.kernels[0], plan, gpu, folder).asm["ttir"]
         assert "scf.for" not in code
         print(code.count("arith.addf"))
+
+
+def count_packed_additions(gpu):
+    spec = parse_text("""
+        @kernel(batch=M)
+        def small_sums(x: f16[M, C], shift: i8[C], *, y: out(f32[M, C])):
+            y[m, c] = sum(x[m, j] * ((shift[j] + j) % 3) for j in C) * c
+    """)["small_sums"]
+    plan = plan_for(elaborate(spec, Variant((("C", 8),), ())), GPUS[gpu][1])
+    with tempfile.TemporaryDirectory() as folder:
+        code = compile_function(plan.kernels[0], plan, gpu, folder).asm["ptx"]
+    print(code.count("add.s16x2"), code.count("add.s16 h1"))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ OPERATIONS = {
 }  # fmt: skip
 _BY_A_CONSTANT = {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
 
-_IMPORTED = ("collections", "contextlib", "math", "re", "threading", "tl", "torch", "triton", "types", "typing")
+_IMPORTED = ("collections", "contextlib", "math", "tl", "torch", "triton")
 
 
 def python(*expressions: Any) -> str:

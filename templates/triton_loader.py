@@ -1,5 +1,6 @@
 # Has Triton compile a function so that it is right, and fits the GPU.
 # deg's runtime imports this, and each generated module holds a copy of it.
+# There a kernel may have the name of a standard module, so those are used only as the file loads.
 
 import re
 import threading

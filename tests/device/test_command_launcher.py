@@ -134,3 +134,12 @@ def test_every_operation_means_what_it_does_on_the_host(own):
     names = own["affine"].__globals__
     got = [float(eval(launcher.python(tree), names, {"v": v})) for tree, v in zip(trees, values, strict=True)]
     np.testing.assert_allclose(got, want, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["re", "types"])
+def test_a_kernel_keeps_a_name_that_its_module_also_imports(name, tmp_path):
+    text = f"@kernel(batch=R)\n@case(R=2)\ndef {name}(x: f32[R], *, y: out(f32[R])):\n    y[r] = x[r] + 1\n"
+    (tmp_path / "own.deg").write_text(text, encoding="utf-8")
+    function = generated(tmp_path, tmp_path / "own.deg")[name]
+    assert function.__name__ == name
+    assert function(counting(2)).tolist() == [1, 2]

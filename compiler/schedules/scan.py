@@ -214,10 +214,10 @@ def schedule(body: Sequence[Statement], context: Context) -> Step:
     length, columns = (static(extent_of(families.domain(root))) for root in (families.inner, families.column))
     if not length or length > _LONGEST_INNER:
         raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
-    choices = []
+    in_place, choices = _check_in_place(body, context), []
     for tile in context.tiler.scan(ScanShape(length, columns, families.inner_last)):
         code = _Scan(families, tile, context)
-        code.statements(body, {}, _check_in_place(body, context))
+        code.statements(body, {}, in_place)
         note = f"state in registers: {tile.inner.size} x {tile.columns.size} a workgroup, {tile.threads} threads"
         kernel = code.kernel("scan", code.groups, tile.threads, options=tile.options, notes=(note,))
         choices.append((const(True) if tile.most_groups is None else code.groups <= tile.most_groups, (kernel,)))

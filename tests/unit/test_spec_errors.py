@@ -1,6 +1,7 @@
 """Mistakes in specs: the full text of each error, the limits, and text that has been damaged at random."""
 
 import contextlib
+import gc
 import random
 import re
 import sys
@@ -154,6 +155,7 @@ def test_compiling_grows_linearly(form):
             nonlocal calls
             calls += 1
 
+        gc.collect()  # or each expression that earlier tests left would count as a call, if it were freed meanwhile
         previous = sys.gettrace()
         sys.settrace(tally)
         try:

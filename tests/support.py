@@ -11,6 +11,7 @@ import deg
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.parser import load_specs, parse
 from deg.compiler.source import Source
+from deg.compiler.target import Target
 
 ROOT = Path(__file__).resolve().parent.parent
 SPECS = ROOT / "specs"
@@ -18,6 +19,8 @@ SPECS = ROOT / "specs"
 SHADER_BACKENDS = ("vulkan", "webgpu")
 COMPILED_BACKENDS = ("triton", *SHADER_BACKENDS)
 BACKENDS = ("reference", *COMPILED_BACKENDS)
+
+HOPPER = Target("triton", architecture="sm_90", cores=132, shared_bytes=232448)
 
 F32, F16, BF16 = (DTYPES[name].numpy for name in ("f32", "f16", "bf16"))
 

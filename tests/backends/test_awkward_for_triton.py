@@ -1,14 +1,11 @@
 """Kernels that Triton, left to itself, gets wrong or cannot fit on Hopper: in the runtime, and in generated modules."""
 
-import importlib.util
-
 import invariance
 import pytest
 import torch
 from calls import trial_of
+from generated_modules import generated
 from support import load_text
-
-from deg.commands.compile import compile_specs
 
 pytestmark = pytest.mark.gpu
 
@@ -60,13 +57,9 @@ def test_in_a_generated_module(name, tmp_path):
     case = dict(M=70, T="f16", **CASES[name])
     (tmp_path / "own.deg").write_text(TEXT, encoding="utf-8")
     settings = [f"--set={key}={value}" for key, value in case.items()]
-    arguments = [str(tmp_path / "own.deg"), "-k", name, "-b", "triton", "-o", str(tmp_path), "-j1", *settings]
-    compile_specs.main(arguments, standalone_mode=False)
-    found = importlib.util.spec_from_file_location(name, tmp_path / "triton" / f"{name}.py")
-    module = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
+    function = generated(tmp_path, tmp_path / "own.deg", "-k", name, *settings)[name]
     trial = trial_of(load_text(TEXT)[name], **case)
     for _ in range(2):  # the first call compiles
         tensors = {key: torch.tensor(value, device="cuda") for key, value in trial.arguments.items()}
-        getattr(module, name)(**tensors)
+        function(**tensors)
         trial.error_of({key: tensors[key].cpu().numpy() for key in trial.expected})

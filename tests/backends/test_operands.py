@@ -4,14 +4,12 @@ import invariance
 import numpy as np
 import pytest
 from calls import assert_passes, assert_same_bits, call, trial_of
-from support import load_text
+from support import HOPPER, load_text
 
 import deg
 from deg.backends.code import plan_for, triton_for
 from deg.backends.triton_products import ProductTiles
-from deg.compiler.target import Target
 
-HOPPER = Target("triton", architecture="sm_90", cores=132, shared_bytes=232448)
 KERNELS = load_text("""
     @kernel(batch=M)
     def turned(x: T[M, K], w: T[K, N], *, y: out(f32[M, N])):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from calls import assert_passes, assert_same_bits, call, normal, trial_of
-from support import F16, load_text
+from support import F16, HOPPER, load_text
 
 import deg
 from deg.backends.code import plan_for
@@ -91,5 +91,5 @@ def test_tiles_in_one_dispatch_get_the_pipeline_that_both_have_room_for(load):
     """).latent
     sizes = dict(B=8, P=3, N=3)
     program = trial_of(kernel, H=4, D=512, R=64, T="bf16", **sizes).program
-    plan = plan_for(program, Target("triton", architecture="sm_90", cores=132, shared_bytes=232448))
+    plan = plan_for(program, HOPPER)
     assert plan.launches(sizes)[0].kernel.stages == 2

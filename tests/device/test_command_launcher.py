@@ -1,21 +1,17 @@
 """Generated Triton modules, run on the GPU or else in Triton's interpreter."""
 
-import ast
-import importlib.util
-import json
 import math
-import sys
 
 import numpy as np
 import pytest
 import torch
+from generated_modules import generated
 from host_samples import host_samples
 from support import SPECS, has_gpu, library
 
 import deg
 from deg.backends import launcher
 from deg.checking import Trial
-from deg.commands.compile import compile_specs
 
 DEVICE = "cuda" if has_gpu() else "cpu"
 
@@ -39,24 +35,6 @@ def torch(tl: f32[B, L], größe: i32[B + 1], *, v: out(f32[B, L])):
         s[b] = s[B - 1 - b] + tl[b, t] * größe[b + 1]
         v[b, t] = s[b]
 '''
-
-
-def generated(folder, *arguments):
-    """Builds, and gives each kernel's function by name."""
-    compile_specs.main([*map(str, arguments), "-b", "triton", "-o", str(folder), "-j1"], standalone_mode=False)
-    functions = {}
-    for name, entry in json.loads((folder / "triton/manifest.json").read_text())["kernels"].items():
-        path = folder / "triton" / entry["module"]
-        imports = [
-            one for one in ast.walk(ast.parse(path.read_bytes())) if isinstance(one, ast.Import | ast.ImportFrom)
-        ]
-        packages = {alias.name.partition(".")[0] for one in imports for alias in one.names}
-        assert packages - sys.stdlib_module_names == {"torch", "triton"}
-        found = importlib.util.spec_from_file_location(f"generated_{path.stem}", path)
-        module = importlib.util.module_from_spec(found)
-        found.loader.exec_module(module)
-        functions[name] = getattr(module, entry["function"])
-    return functions
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import re
 import string
 
 import pytest
-from support import ROOT, library, parse_text
+from support import HOPPER, ROOT, library, parse_text
 
 from deg.backends.code import plan_for, shader_for, triton_for
 from deg.compiler import host
@@ -15,7 +15,7 @@ from deg.compiler.target import Target
 from deg.compiler.translate import builtin_scope
 
 TARGETS = [
-    Target("triton", architecture="sm_90", cores=132, shared_bytes=232448),
+    HOPPER,
     Target("wgsl", subgroup=4, max_buffers=16),
 ]
 

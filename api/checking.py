@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 import deg
-from deg.compiler import host, ir
-from deg.compiler.cases import variant_of
-from deg.compiler.elaborate import elaborate
 from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedError
-from deg.compiler.expr import size, static, walk
-from deg.compiler.spec import Case, Spec
+from deg.compiler.front.cases import variant_of
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.spec import Case, Spec
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import size, static, walk
+from deg.compiler.ir.program import Program, stores_in
 from deg.runtime.device import Device
 from deg.samples import Arguments, arguments_for, poison
 
@@ -43,9 +44,9 @@ class Verdict:
     """Whether the backend raised an error, after which its device may be unusable."""
 
 
-def tolerances_for(program: ir.Program, case: Case) -> dict[str, float]:
+def tolerances_for(program: Program, case: Case) -> dict[str, float]:
     """For each written tensor: the case's own, 0 for copies and integers, else that of the narrowest type in use."""
-    stores = list(ir.stores_in(program.body))
+    stores = list(stores_in(program.body))
     types = {node.dtype for node in walk(store.value for store in stores)}
     loosest = max(TOLERANCES.get(dtype, 0) for dtype in {"f32", *types})
     computed = {store.tensor for store in stores if store.value.op != "load" or not store.value.attr.is_argument}
@@ -124,7 +125,7 @@ class Trial:
     seed: int = 0
 
     @cached_property
-    def program(self) -> ir.Program:
+    def program(self) -> Program:
         return elaborate(self.spec, variant_of(self.spec, self.case))
 
     @cached_property

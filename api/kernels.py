@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from deg.compiler.errors import ArgumentError
-from deg.compiler.parser import load_specs
-from deg.compiler.source import suggest
-from deg.compiler.spec import Parameter, Spec
+from deg.compiler.front.parser import load_specs
+from deg.compiler.front.source import suggest
+from deg.compiler.front.spec import Parameter, Spec
 from deg.runtime.binding import annotation, by_name
 from deg.runtime.device import Device
 from deg.runtime.dispatch import Dispatcher

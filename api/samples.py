@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from deg.compiler import host, ir
-from deg.compiler.cases import scalar_values, variant_of
 from deg.compiler.dtypes import DTYPES, FLOATS
-from deg.compiler.elaborate import elaborate
-from deg.compiler.expr import Expr, walk
-from deg.compiler.spec import Case, Spec
+from deg.compiler.front.cases import scalar_values, variant_of
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.spec import Case, Spec
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import Expr, walk
+from deg.compiler.ir.program import Loop, Program, Store, expressions_of, loads_in, stores_in
 
 Arguments = dict[str, Any]
 """A call's arguments by name: NumPy arrays, numbers and the names of types."""
@@ -25,11 +26,11 @@ _NEEDS_POSITIVE = {"log": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "div": 
 _KEEPS_SIGN = ("convert", "round32", "add", "min", "max", "div", "quick_div", "tanh", "erf")
 
 
-def arguments_for(spec: Spec, case: Case, seed: int = 0, program: ir.Program | None = None) -> Arguments:
+def arguments_for(spec: Spec, case: Case, seed: int = 0, program: Program | None = None) -> Arguments:
     """Every argument of a case, with the optional tensors present and the outputs poisoned."""
     program = program or elaborate(spec, variant_of(spec, case))
     values = scalar_values(spec, case.sizes | case.scalars)
-    stores = list(ir.stores_in(program.body))
+    stores = list(stores_in(program.body))
     signs, scales, ranges = _signs(program), _scales(stores, values), _index_ranges(stores, values)
     generator = np.random.default_rng(seed)
     arguments = case.scalars | {name: case.types[name] for name, one in spec.parameters.items() if one.kind == "dtype"}
@@ -69,15 +70,15 @@ def _pack_nibbles(values: np.ndarray) -> np.ndarray:
     return even[..., ::2] | even[..., 1::2] << 4
 
 
-def _nodes(stores: Iterable[ir.Store]) -> Iterable[Expr]:
-    return walk(ir.expressions_of(stores))
+def _nodes(stores: Iterable[Store]) -> Iterable[Expr]:
+    return walk(expressions_of(stores))
 
 
-def _signs(program: ir.Program) -> dict[str, int]:
+def _signs(program: Program) -> dict[str, int]:
     """The tensors that should have one sign throughout."""
-    nodes = _nodes(ir.stores_in(program.body))
+    nodes = _nodes(stores_in(program.body))
     pending = [(one.args[_NEEDS_POSITIVE[one.op]], 1) for one in nodes if one.op in _NEEDS_POSITIVE]
-    in_loops = ir.stores_in(one for one in program.body if isinstance(one, ir.Loop))
+    in_loops = stores_in(one for one in program.body if isinstance(one, Loop))
     decays = _nodes(store for store in in_loops if store.tensor.role == "state")
     pending += [(one.args[0], -1) for one in decays if one.op in ("exp", "exp2")]
     signs: dict[str, int] = {}
@@ -113,21 +114,21 @@ def _operand_signs(value: Expr, sign: int) -> list[tuple[Expr, int]]:
     return [(operand, sign) for operand in value.args] if value.op in _KEEPS_SIGN else []
 
 
-def _scales(stores: Iterable[ir.Store], values: host.Values) -> dict[str, float]:
+def _scales(stores: Iterable[Store], values: host.Values) -> dict[str, float]:
     """Shrinks one factor of each dot product, so that its size does not grow with its length. Scores have a scale."""
     scales = {}
     for total in walk((store.value for store in stores), lambda one: one.op != "attend"):
         if total.op != "reduce" or total.attr[0] != "sum" or not host.is_host(length := total.args[1] - total.args[0]):
             continue
         term = total.args[2]
-        loads = [load for load in ir.loads_in([term]) if total.attr[1] in load.free and load.attr.is_argument]
+        loads = [load for load in loads_in([term]) if total.attr[1] in load.free and load.attr.is_argument]
         names = list(dict.fromkeys(load.attr.name for load in loads if load.dtype in FLOATS))
         if term.op == "mul" and term.args[0] is not term.args[1] and len(names) > 1:
             scales[names[-1]] = max(host.evaluate(length, values), 1) ** -0.5
     return scales
 
 
-def _index_ranges(stores: list[ir.Store], values: host.Values) -> dict[str, int]:
+def _index_ranges(stores: list[Store], values: host.Values) -> dict[str, int]:
     """For each integer tensor that is a subscript of another, the extent of that axis."""
     places = [(store.tensor, store.subscripts) for store in stores]
     places += [(load.attr, load.args) for load in _nodes(stores) if load.op == "load"]

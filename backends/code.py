@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from deg.backends.shader_tiles import ShaderTiles
-from deg.backends.triton_tiles import TritonTiles
-from deg.compiler.expr import deep_recursion
-from deg.compiler.ir import Program
-from deg.compiler.plan import Plan
+from deg.backends.shader.tiles import ShaderTiles
+from deg.backends.triton.tiles import TritonTiles
+from deg.compiler.ir.expr import deep_recursion
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.program import Program
+from deg.compiler.ir.tile import Kernel
 from deg.compiler.planner import make_plan
 from deg.compiler.target import Target
-from deg.compiler.tile import Kernel
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,14 @@ def plan_for(program: Program, target: Target) -> Plan:
 
 def shader_for(kernel: Kernel, plan: Plan, target: Target | None = None) -> Shader:
     """`target` may differ from the plan's in `language`, `subgroup` and `browser`, unless it has matrices."""
-    from deg.backends.shader_source import render
+    from deg.backends.shader.printer import render
 
     with deep_recursion():
         return render(kernel, plan, target or plan.target)
 
 
 def triton_for(kernel: Kernel, plan: Plan) -> TritonFunction:
-    from deg.backends.triton_source import render
+    from deg.backends.triton.printer import render
 
     with deep_recursion():
         return render(kernel, plan)

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from deg import templates
-from deg.compiler.expr import Expr, walk
-from deg.compiler.tile import Instruction, expressions, flatten
+from deg.compiler.ir.expr import Expr, walk
+from deg.compiler.ir.tile import Instruction, expressions, flatten
 
 ATOM, PRODUCT, SUM, OTHER = range(4)
 _LEVELS = {" * ": PRODUCT, " / ": PRODUCT, " + ": SUM, " - ": SUM}

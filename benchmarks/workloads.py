@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from deg.compiler import host
-from deg.compiler.spec import Parameter, Spec
+from deg.compiler.front.spec import Parameter, Spec
+from deg.compiler.ir import host
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from deg.compiler import host, ir, operations
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.expr import Expr, deep_recursion
-from deg.compiler.ir import Loop, Program, Statement, Store, Tensor
+from deg.compiler.ir import host, operations, reductions
+from deg.compiler.ir.expr import Expr, deep_recursion
+from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, expressions_of, loads_in, stores_in
 
 _BLOCK = 2**20  # the elements of a reduction that are evaluated at once
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -29,7 +29,7 @@ def run(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values)
 
 def run_statements(body: Iterable[Statement], arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
     body = list(body)
-    loads = ir.loads_in(ir.expressions_of(ir.stores_in(body)))
+    loads = loads_in(expressions_of(stores_in(body)))
     on_entry = {
         tensor: arrays[tensor.name].copy() for tensor in {load.attr for load in loads} if tensor.role == "inout"
     }
@@ -110,7 +110,7 @@ class _Machine:
             case "load":
                 return self.load(node, frame, held)
             case "attend":
-                return self.value(ir.expand_attend(node), frame)
+                return self.value(reductions.expand_attend(node), frame)
         args = [self.value(arg, frame) for arg in node.args]
         if node.op == "convert":
             exact = node.args[0].op == "load" and node.dtype == "f32" and node.args[0].dtype != "f64"
@@ -136,7 +136,7 @@ class _Machine:
         kind, bound = node.attr
         low, high = (np.asarray(self.value(end, frame), np.int64) for end in node.args[:2])
         low, high = np.broadcast_arrays(low, high)
-        neutral = operations.held_as(node.dtype)(ir.identity(kind, node.dtype).attr)
+        neutral = operations.held_as(node.dtype)(reductions.identity(kind, node.dtype).attr)
         if not (some := low < high).any():
             return neutral
         start: Any = low[some].min()

@@ -7,18 +7,29 @@ import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from deg.compiler import ir, long_sums, packing
-from deg.compiler.algebra import convert, select, widen
-from deg.compiler.cut import Cutter, Pass
-from deg.compiler.expr import Expr, const, deep_recursion, node, replace, size
-from deg.compiler.ir import Loop, Program, Statement, Store, Tensor
-from deg.compiler.plan import Branch, Plan, Repeat, Step, kernels_in
+from deg.compiler.ir.algebra import convert, select, widen
+from deg.compiler.ir.expr import Expr, const, deep_recursion, node, replace, size
+from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
+from deg.compiler.ir.program import (
+    Loop,
+    Program,
+    Statement,
+    Store,
+    Tensor,
+    copy_store,
+    expressions_of,
+    loads_in,
+    map_body,
+    stores_in,
+)
+from deg.compiler.ir.tile import Kernel
+from deg.compiler.passes import long_sums, packing
+from deg.compiler.passes.fission import Cutter, Pass
 from deg.compiler.schedules import attend, attention_form, contract, rows, scan
 from deg.compiler.schedules.emit import Context
 from deg.compiler.schedules.in_place import Hazard
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
-from deg.compiler.tile import Kernel
 
 
 def make_plan(program: Program, target: Target, tiler: Tiler) -> Plan:
@@ -61,11 +72,11 @@ def _joined(body: Sequence[Statement]) -> list[Statement]:
 
 
 def _reads(stores: Iterable[Store]) -> set[Tensor]:
-    return {load.attr for load in ir.loads_in(ir.expressions_of(stores))}
+    return {load.attr for load in loads_in(expressions_of(stores))}
 
 
 def _touches_state(statement: Statement) -> bool:
-    stores = list(ir.stores_in([statement]))
+    stores = list(stores_in([statement]))
     return any(tensor.role == "state" for tensor in _reads(stores) | {store.tensor for store in stores})
 
 
@@ -105,8 +116,8 @@ class _Planner:
         copies = []
         for tensor in saved:
             twin = self.context.new_scratch(f"{tensor.name}_on_entry", tensor.dtype, tensor.shape)
-            copies.append(ir.copy(tensor, twin))
-            body = ir.map_body(body, partial(_read_instead, tensor=tensor, twin=twin, done={}))
+            copies.append(copy_store(tensor, twin))
+            body = map_body(body, partial(_read_instead, tensor=tensor, twin=twin, done={}))
             self.notes.append(
                 f"`{tensor.name}` is copied first, since it is read after other threads may have overwritten it; "
                 "reading only the row that is being stored would spare the copy"
@@ -124,7 +135,7 @@ class _Planner:
         except scan.Unfit as reason:
             self.notes.append(f"each step of the recurrence is dispatched alone, with the state in memory: {reason}")
             return [*steps, *self.passes([*run, *after])]
-        self.record(list(ir.stores_in(run)))
+        self.record(list(stores_in(run)))
         return [*steps, step, *self.passes(after)]
 
     def record(self, stores: Sequence[Store]) -> None:
@@ -138,7 +149,7 @@ class _Planner:
             if is_loop:
                 steps += [self.repeat(loop) for loop in run if isinstance(loop, Loop)]
                 continue
-            stores = list(ir.stores_in(run))
+            stores = list(stores_in(run))
             extents = long_sums.long_extents(stores)
             short, written = long_sums.is_short(stores, extents), set(self.written)
             whole = self.straight(stores) if short is not const(False) else []
@@ -169,8 +180,8 @@ class _Planner:
 
     def repeat(self, loop: Loop) -> Repeat:
         counter = f"{loop.index.attr}.step"
-        body = ir.map_body(loop.body, partial(replace, changes={loop.index: size(counter)}))
-        self.written |= {store.tensor for store in ir.stores_in(body) if store.tensor.is_argument}
+        body = map_body(loop.body, partial(replace, changes={loop.index: size(counter)}))
+        self.written |= {store.tensor for store in stores_in(body) if store.tensor.is_argument}
         return Repeat(counter, loop.extent, tuple(self.block(body, in_loop=True)))
 
     def one_pass(self, one: Pass) -> list[Step]:

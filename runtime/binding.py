@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from deg.compiler import host
-from deg.compiler.cases import scalar_values
 from deg.compiler.dtypes import I32_MAX, I32_MIN, NAMED_TYPES, OPEN_TYPES
 from deg.compiler.errors import ArgumentError
-from deg.compiler.expr import Expr
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import Variant
-from deg.compiler.source import suggest
-from deg.compiler.spec import Parameter, Spec
+from deg.compiler.front.cases import scalar_values
+from deg.compiler.front.source import suggest
+from deg.compiler.front.spec import Parameter, Spec
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import Expr
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.program import Variant
 from deg.runtime import tensors
 from deg.runtime.array import Array
 from deg.runtime.layout import Shape

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deg.compiler.errors import ArgumentError, BackendError
-from deg.compiler.ir import VECTOR_BYTES, Program
+from deg.compiler.ir.program import VECTOR_BYTES, Program
 from deg.compiler.target import Target
 from deg.runtime import tensors
 from deg.runtime.array import Array, host_values, integers

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deg.compiler.errors import ArgumentError, BackendError
-from deg.compiler.source import suggest
+from deg.compiler.front.source import suggest
 from deg.compiler.target import Target
 from deg.runtime import tensors
 from deg.runtime.array import Array
@@ -39,12 +39,12 @@ def _open(name: str, gpu: int | None = None, adjust: Adjustment | None = None) -
     if name == "reference":
         return ReferenceDevice()
     if name != "triton":
-        return ShaderDevice(name, importlib.import_module(f"deg.runtime.drivers.{name}").open_driver(adjust))
+        return ShaderDevice(name, importlib.import_module(f"deg.runtime.drivers.{name}.opening").open_driver(adjust))
     try:
-        from deg.runtime.drivers import triton
+        from deg.runtime.drivers.triton.device import open_device
     except (ImportError, OSError) as error:
         raise BackendError(f"{error}; install torch and Triton with `pip install 'deg-compile[triton]'`") from None
-    return triton.open_device(gpu, adjust)
+    return open_device(gpu, adjust)
 
 
 def _find(name: str, gpu: int | None = None) -> Finding:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deg.compiler.errors import ArgumentError, BackendError
-from deg.compiler.ir import VECTOR_BYTES
-from deg.compiler.spec import Spec
+from deg.compiler.front.spec import Spec
+from deg.compiler.ir.program import VECTOR_BYTES
 from deg.runtime import binding, discovery, placement, tensors, trace
 from deg.runtime.array import Array
 from deg.runtime.binding import Call

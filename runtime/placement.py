@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from deg.compiler import host, ir
 from deg.compiler.errors import ArgumentError
-from deg.compiler.facts import LARGEST_SIZE
+from deg.compiler.ir import host
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.program import Program, stores_in
 from deg.runtime import tensors
 from deg.runtime.array import Array
 from deg.runtime.binding import Call
@@ -87,12 +88,12 @@ def _fits(layout: Layout, grain: int) -> bool:
     )
 
 
-def host_indices(program: ir.Program, given: Mapping[str, Any]) -> dict[str, str]:
+def host_indices(program: Program, given: Mapping[str, Any]) -> dict[str, str]:
     """The index tensors on the host that choose which row of a reused input is read, each with that input's name."""
     found = {}
     for load in program.trusted:
         row = load.args[0]
-        if all(store.subscripts[0] is row for store in ir.stores_in(program.body) if store.tensor is load.attr):
+        if all(store.subscripts[0] is row for store in stores_in(program.body) if store.tensor is load.attr):
             continue  # the row that it reads is the row that it stores
         while row.op == "convert":
             row = row.args[0]

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from deg.backends import code
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.elaborate import elaborate
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import Program
-from deg.compiler.plan import Plan
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.program import Program
 from deg.compiler.target import Target
 from deg.runtime.device import Job
 

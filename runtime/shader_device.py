@@ -12,12 +12,12 @@ import numpy as np
 
 from deg.backends import code
 from deg.backends.code import Shader
-from deg.compiler import host
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.errors import UnsupportedError
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import VECTOR_BYTES
-from deg.compiler.plan import Launch, Plan
+from deg.compiler.ir import host
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.plan import Launch, Plan
+from deg.compiler.ir.program import VECTOR_BYTES
 from deg.runtime import plans, tensors
 from deg.runtime.array import Array
 from deg.runtime.device import Device, Job, Runner, SharedMemory, Step

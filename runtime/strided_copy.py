@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from deg.compiler import ir
-from deg.compiler.expr import Expr, index, node, size
+from deg.compiler.ir.expr import Expr, index, node, size
+from deg.compiler.ir.program import Program, Store, Tensor, Variant
 from deg.runtime.device import Job
 from deg.runtime.layout import Layout, dense, merged
 
@@ -39,10 +39,10 @@ def copy_job(source: Layout, target: Layout) -> tuple[Job, tuple[int, int]]:
 
 
 @cache
-def copy_program(dtype: str, rank: int) -> ir.Program:
+def copy_program(dtype: str, rank: int) -> Program:
     domain = {index(f"i{axis}"): size(f"extent{axis}") for axis in range(rank)}
     source, target = (
-        ir.Tensor(name, dtype, (size(f"{name}_span"),), role) for name, role in zip(_SIDES, ("in", "out"), strict=True)
+        Tensor(name, dtype, (size(f"{name}_span"),), role) for name, role in zip(_SIDES, ("in", "out"), strict=True)
     )
 
     def place(name: str) -> Expr:
@@ -50,6 +50,6 @@ def copy_program(dtype: str, rank: int) -> ir.Program:
         return sum(terms, size(f"{name}_first"))
 
     value = node("load", dtype, (place("source"),), source)
-    store = ir.Store(target, (place("target"),), value, domain, text="target = source")
+    store = Store(target, (place("target"),), value, domain, text="target = source")
     tensors = {"source": source, "target": target}
-    return ir.Program("strided_copy", ir.Variant(), tensors, (store,), (), {}, {}, frozenset())
+    return Program("strided_copy", Variant(), tensors, (store,), (), {}, {}, frozenset())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from deg.compiler.errors import ArgumentError
-from deg.compiler.ir import Variant
+from deg.compiler.ir.program import Variant
 
 VERSION = 1
 

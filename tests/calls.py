@@ -12,9 +12,9 @@ from support import F32
 
 import deg
 from deg import checking
-from deg.compiler.cases import read_case
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.source import Source
+from deg.compiler.front.cases import read_case
+from deg.compiler.front.source import Source
 from deg.compiler.target import Target
 from deg.runtime import binding
 from deg.samples import poison

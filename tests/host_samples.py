@@ -1,9 +1,9 @@
 """Every operation that a manifest's expression can hold, with operands and the host's result."""
 
-from deg.backends import manifest
-from deg.compiler import host
-from deg.compiler.expr import node
-from deg.compiler.operations import OPERATIONS, UNARY_FLOAT
+from deg.backends.build import manifest
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import node
+from deg.compiler.ir.operations import OPERATIONS, UNARY_FLOAT
 
 _INTEGER = ("floordiv", "mod", "quot", "rem", "shl", "shr", "and", "or", "xor")
 _UNARY = (*UNARY_FLOAT, "abs", "floor", "round", "round32", "neg", "not")

@@ -8,7 +8,7 @@ from calls import assert_close, assert_same_bits, call, ints, normal, outputs_of
 
 import deg
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.expr import size
+from deg.compiler.ir.expr import size
 
 
 def take_rows(spec, tensors, rows):

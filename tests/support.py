@@ -9,8 +9,8 @@ from pathlib import Path
 
 import deg
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.parser import load_specs, parse
-from deg.compiler.source import Source
+from deg.compiler.front.parser import load_specs, parse
+from deg.compiler.front.source import Source
 from deg.compiler.target import Target
 
 ROOT = Path(__file__).resolve().parent.parent

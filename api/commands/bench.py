@@ -13,9 +13,9 @@ from deg.commands import common
 from deg.commands.cost import cost_of
 from deg.commands.devices import backend_option, backends_to_use
 from deg.commands.variants import cases_with, read_settings, set_option
-from deg.compiler.cases import scalar_values, variant_of
 from deg.compiler.errors import Error, UnsupportedError
-from deg.compiler.spec import Case, Spec
+from deg.compiler.front.cases import scalar_values, variant_of
+from deg.compiler.front.spec import Case, Spec
 from deg.runtime.device import Device
 from deg.runtime.plans import program_of
 from deg.samples import Arguments, arguments_for, describe

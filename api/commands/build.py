@@ -6,19 +6,21 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from deg.backends import code, glslang, manifest
-from deg.backends.manifest import Json
+from deg.backends import code
+from deg.backends.build import manifest
+from deg.backends.build.manifest import Json
+from deg.backends.shader import glslang
 from deg.commands import common, page
 from deg.commands.explain import explanation
 from deg.commands.variants import label
-from deg.compiler import host
-from deg.compiler.elaborate import elaborate
 from deg.compiler.errors import ArgumentError, Error, UnsupportedError
-from deg.compiler.expr import deep_recursion, static
-from deg.compiler.ir import Program, Variant
-from deg.compiler.plan import Plan
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import deep_recursion, static
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.program import Program, Variant
+from deg.compiler.ir.tile import Kernel
 from deg.compiler.target import Target
-from deg.compiler.tile import Kernel
 
 TARGETS = {
     "wgsl": Target("wgsl", browser=True),

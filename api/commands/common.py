@@ -16,9 +16,9 @@ from typing import TypeVar
 import click
 
 from deg.compiler.errors import Error
-from deg.compiler.parser import load_specs
-from deg.compiler.source import suggest
-from deg.compiler.spec import Spec
+from deg.compiler.front.parser import load_specs
+from deg.compiler.front.source import suggest
+from deg.compiler.front.spec import Spec
 
 Item = TypeVar("Item")
 

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import click
 
-from deg.backends import glslang, manifest
+from deg.backends.build import manifest
+from deg.backends.shader import glslang
 from deg.commands import common, variants
 from deg.commands.build import TARGETS, Built, Refused, Task, build_all
 from deg.commands.folders import MANIFEST, files_for
 from deg.commands.output import publish
 from deg.compiler.errors import Error
-from deg.compiler.ir import Variant
-from deg.compiler.spec import Spec
+from deg.compiler.front.spec import Spec
+from deg.compiler.ir.program import Variant
 from deg.runtime import trace
 
 _DEFAULT_OUTPUT = Path("generated")

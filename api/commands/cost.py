@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deg.compiler import evaluate, host, ir
-from deg.compiler.algebra import maximum
+from deg.compiler import evaluate
 from deg.compiler.dtypes import FLOATS
-from deg.compiler.expr import BINDERS, Expr, const, deep_recursion, walk
-from deg.compiler.operations import OPERATIONS
+from deg.compiler.ir import host
+from deg.compiler.ir.algebra import maximum
+from deg.compiler.ir.expr import BINDERS, Expr, const, deep_recursion, walk
+from deg.compiler.ir.operations import OPERATIONS
+from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, loads_in
 
 Extents = dict[Expr, float]
 """How many values each index takes. Where that varies, it is the mean."""
@@ -24,7 +26,7 @@ class Cost:
     flops: float
 
 
-def cost_of(program: ir.Program, arrays: Mapping[str, np.ndarray], values: host.Values) -> Cost:
+def cost_of(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values) -> Cost:
     tally = _Tally(arrays, values)
     with deep_recursion():
         tally.statements(program.body, {})
@@ -45,9 +47,9 @@ class _Tally:
         self.flops = 0.0
         self.seen: set[tuple[Expr, int]] = set()
 
-    def statements(self, body: Iterable[ir.Statement], steps: Extents) -> None:
+    def statements(self, body: Iterable[Statement], steps: Extents) -> None:
         for one in body:
-            if isinstance(one, ir.Loop):
+            if isinstance(one, Loop):
                 self.statements(one.body, steps | {one.index: self.mean(one.extent, steps)})
             else:
                 extents = steps | {index: self.mean(extent, steps) for index, extent in one.domain.items()}
@@ -57,7 +59,7 @@ class _Tally:
     def expressions(self, roots: Iterable[Expr], extents: Extents, steps: frozenset[Expr]) -> None:
         for node in walk(roots, lambda one: one.op not in BINDERS):
             # What reads a state is new at each step, whether or not it mentions the step's index.
-            carried = steps and any(load.attr.role == "state" for load in ir.loads_in([node]))
+            carried = steps and any(load.attr.role == "state" for load in loads_in([node]))
             times = round(math.prod(extents[index] for index in (node.free | steps if carried else node.free)))
             if (node, times) in self.seen:
                 continue
@@ -77,7 +79,7 @@ class _Tally:
             return max(host.evaluate(length, self.values), 0)
         domain = {index: const(math.ceil(extents[index])) for index in length.free}
         lengths = np.zeros([extent.attr for extent in domain.values()], np.int32)
-        tensor = ir.Tensor(".lengths", "i32", tuple(domain.values()), "scratch")
-        store = ir.Store(tensor, tuple(domain), maximum(length, 0), domain)
+        tensor = Tensor(".lengths", "i32", tuple(domain.values()), "scratch")
+        store = Store(tensor, tuple(domain), maximum(length, 0), domain)
         evaluate.run_statements([store], {**self.arrays, tensor.name: lengths}, self.values)
         return float(lengths.mean()) if lengths.size else 0

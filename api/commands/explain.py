@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from deg.backends import launcher, manifest
+from deg.backends.build import launcher, manifest
 from deg.commands.variants import label
-from deg.compiler.expr import Expr
-from deg.compiler.plan import Branch, Plan, Repeat, Step
+from deg.compiler.ir.expr import Expr
+from deg.compiler.ir.plan import Branch, Plan, Repeat, Step
 
 
 def explanation(plan: Plan, backend: str) -> str:

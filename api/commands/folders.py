@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from deg.backends import code, declarations, launcher, manifest
+from deg.backends import code
+from deg.backends.build import declarations, launcher, manifest
+from deg.backends.build.manifest import Json
 from deg.backends.listing import identifier, template
-from deg.backends.manifest import Json
 from deg.commands.build import TARGETS, Built, entry_for
-from deg.compiler.spec import Spec
+from deg.compiler.front.spec import Spec
 from deg.runtime.strided_copy import copy_program
 
 MANIFEST = "manifest.json"

@@ -9,16 +9,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deg.backends import manifest
-from deg.backends.manifest import Json
+from deg.backends.build import manifest
+from deg.backends.build.manifest import Json
 from deg.checking import tolerances_for
 from deg.commands.cost import cost_of
 from deg.commands.variants import Settings, cases_with, tensor_bytes
-from deg.compiler import evaluate, host
-from deg.compiler.cases import scalar_values, variant_of
+from deg.compiler import evaluate
 from deg.compiler.dtypes import FLOATS
-from deg.compiler.ir import Program
-from deg.compiler.spec import Case, Spec
+from deg.compiler.front.cases import scalar_values, variant_of
+from deg.compiler.front.spec import Case, Spec
+from deg.compiler.ir import host
+from deg.compiler.ir.program import Program
 from deg.samples import arguments_for, describe
 
 _PERIOD = 1021  # a prime, so that no two rows of a tile are alike

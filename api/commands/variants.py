@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import click
 import numpy as np
 
-from deg.compiler import host
-from deg.compiler.cases import scalar_values, variant_of
 from deg.compiler.dtypes import DTYPES, NAMED_TYPES, OPEN_TYPES
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import Variant
-from deg.compiler.source import suggest
-from deg.compiler.spec import Case, Spec
+from deg.compiler.front.cases import scalar_values, variant_of
+from deg.compiler.front.source import suggest
+from deg.compiler.front.spec import Case, Spec
+from deg.compiler.ir import host
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.program import Variant
 from deg.compiler.target import Target
 
 Settings = dict[str, list[int | str]]

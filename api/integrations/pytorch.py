@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from deg.compiler import host
 from deg.compiler.errors import BackendError
-from deg.compiler.spec import Spec
+from deg.compiler.front.spec import Spec
+from deg.compiler.ir import host
 from deg.kernels import Kernel, find_kernel
 from deg.runtime import binding, tensors
 from deg.runtime.array import Array

@@ -16,14 +16,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from deg.compiler import algebra, ir
-from deg.compiler.algebra import all_of, apply, ceil_div, convert, equal, maximum, minimum, select
-from deg.compiler.bounds import capacity, host_limit, never_negative
 from deg.compiler.dtypes import I32_MAX, I32_MIN
-from deg.compiler.expr import Expr, const, static
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import Domain, Store, Tensor
-from deg.compiler.plan import Branch, Step
+from deg.compiler.ir import algebra, reductions
+from deg.compiler.ir.algebra import all_of, apply, ceil_div, convert, equal, maximum, minimum, select
+from deg.compiler.ir.bounds import capacity, host_limit, never_negative
+from deg.compiler.ir.expr import Expr, const, static
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.plan import Branch, Step
+from deg.compiler.ir.program import Domain, Store, Tensor, loads_in
+from deg.compiler.ir.tile import Axis, Kernel, axes_of, opaque, side_by_side
 from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.contract import matrix_note
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, ranges_of, zeroed
@@ -31,7 +32,6 @@ from deg.compiler.schedules.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.products import Product, is_direct, operand_type
 from deg.compiler.schedules.softmax import ABSENT, State, finite, weight
 from deg.compiler.schedules.tiles import AttendShape, AttendTile, RowsShape
-from deg.compiler.tile import Axis, Kernel, axes_of, opaque, side_by_side
 
 _MOST_SCRATCH = 2**27  # bytes; beyond this the serial form runs, which needs none
 
@@ -54,8 +54,7 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
     operands = [*sides, *(one.value for one in ranged)]
     dtype = operand_type(operands)
     gathers = all(
-        any(one.key in inner.free for load in ir.loads_in([one.value]) for inner in ir.loads_in(load.args))
-        for one in ranged
+        any(one.key in inner.free for load in loads_in([one.value]) for inner in loads_in(load.args)) for one in ranged
     )
     direct = all(map(is_direct, operands))
     tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct))
@@ -234,8 +233,8 @@ class _Attend(Emitter):
                 score = self.value(segment.score, scope)
                 value = select(score > ABSENT, self.value(segment.value, scope), 0)
                 state.merge(self, State(score, const(1.0), value), self.log2_base)
-        mean, lse = ir.normalise(state.top, state.mass, state.total, self.log2_base)
-        self.remember(ir.log_sum_exp(node), scope, lse)
+        mean, lse = reductions.normalise(state.top, state.mass, state.total, self.log2_base)
+        self.remember(reductions.log_sum_exp(node), scope, lse)
         if node.attr == "value":
             self.remember(node, scope, mean)
         for store in stores:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from deg.compiler import host, ir
-from deg.compiler.algebra import maximum
-from deg.compiler.expr import BINDERS, Expr, const, fresh_index, replace, static, walk
-from deg.compiler.ir import Domain, Store
+from deg.compiler.ir import host, reductions
+from deg.compiler.ir.algebra import maximum
+from deg.compiler.ir.expr import BINDERS, Expr, const, fresh_index, replace, static, walk
+from deg.compiler.ir.program import Domain, Store, loads_in, map_store
 from deg.compiler.schedules.products import Product, separate
 from deg.compiler.schedules.rows import outermost_heavy
 
@@ -48,7 +48,7 @@ class Attention:
 def match(node: Expr, domain: Domain) -> Attention | None:
     if node.op != "attend" or node.free != set(domain):
         return None
-    scored = ir.log_sum_exp(node).free
+    scored = reductions.log_sum_exp(node).free
     rows = {one: extent for one, extent in domain.items() if one in scored}
     segments = tuple(_segment(part, frozenset(rows)) for part in node.args[1:])
     if not any(one.products for one in segments):
@@ -64,7 +64,7 @@ def _segment(node: Expr, rows: frozenset[Expr]) -> Segment:
         low, high = const(0), maximum(high, low) - low
     products = products_in(score, key)
     anchors = _anchors([value, *(one.right for one in products)], rows)
-    read = [one for one in anchors if one.dtype == "i32" and ir.loads_in([one])]
+    read = [one for one in anchors if one.dtype == "i32" and loads_in([one])]
     own = frozenset(index for one in anchors if one not in read for index in one.free)
     return Segment(
         node, key, low, high, score, value, tuple(products), own, tuple(one for one in read if one.free - own)
@@ -96,5 +96,5 @@ def split_groups(store: Store) -> Store:
         domain: Domain = {}
         for one, extent in store.domain.items():
             domain |= {group: const(heads // members), member: const(members)} if one is head else {one: extent}
-        return split_groups(dataclasses.replace(ir.map_store(store, partial(replace, changes=changes)), domain=domain))
+        return split_groups(dataclasses.replace(map_store(store, partial(replace, changes=changes)), domain=domain))
     return store

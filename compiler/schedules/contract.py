@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from deg.compiler import host, ir
-from deg.compiler.algebra import all_of, apply, ceil_div, convert, maximum, minimum, select
-from deg.compiler.bounds import capacity
-from deg.compiler.expr import Expr, const, fresh_index, node, replace, static
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import Domain, Store
-from deg.compiler.plan import Branch, Step
+from deg.compiler.ir import host, reductions
+from deg.compiler.ir.algebra import all_of, apply, ceil_div, convert, maximum, minimum, select
+from deg.compiler.ir.bounds import capacity
+from deg.compiler.ir.expr import Expr, const, fresh_index, node, replace, static
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.plan import Branch, Step
+from deg.compiler.ir.program import Domain, Store, expressions_of, map_store
+from deg.compiler.ir.tile import Axis, Kernel
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of, plus, ranges_of, zeroed
 from deg.compiler.schedules.in_place import check_in_place
 from deg.compiler.schedules.operands import precomputed
 from deg.compiler.schedules.products import Product, is_direct, operand_type, separate, separate_bytes
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
-from deg.compiler.tile import Axis, Kernel
 
 _MOST_SPLIT_ROWS = 64  # more rows fill the device anyway, and add up the same parts in registers
 _TALL = 128  # rows
@@ -93,7 +93,7 @@ def _rows_to_tile_for(layout: Layout, domain: Domain, context: Context) -> Expr:
 
 def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -> list[Step]:
     domain = stores[0].domain
-    heavy = rows.outermost_heavy(ir.expressions_of(stores))
+    heavy = rows.outermost_heavy(expressions_of(stores))
     matches = [found for one in heavy if (found := match(one, domain, context.target.multiplies_bytes))]
     layout = matches[0][0]
     products = [product for other, product in matches if other == layout]
@@ -138,10 +138,10 @@ def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, co
         length = (high - low) // splits
         body = replace(one.reduction.args[2], {one.bound: low + part * length + one.bound})
         sums = context.new_scratch("partial", one.reduction.dtype, wider.values())
-        value = ir.reduction("sum", one.bound, const(0), length, body)
+        value = reductions.reduction("sum", one.bound, const(0), length, body)
         partial.append(Store(sums, tuple(wider), value, wider, text=f"one of {splits} parts of the sum"))
         totals[one.reduction] = reduce(lambda a, b: a + b, [sums.read([const(n), *domain]) for n in range(splits)])
-    final = [ir.map_store(store, lambda value: replace(value, totals)) for store in stores]
+    final = [map_store(store, lambda value: replace(value, totals)) for store in stores]
     return (*schedule(partial, context, is_part=True), rows.schedule(final, context, urgent=True))
 
 

@@ -10,18 +10,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deg.compiler import host, ir
-from deg.compiler.algebra import all_of, apply, conjuncts, convert, maximum, minimum, product, rebuild, select
-from deg.compiler.bounds import Ranges, capacity, never_negative
 from deg.compiler.dtypes import FLOATS
 from deg.compiler.errors import UnsupportedError
-from deg.compiler.expr import Expr, const, node, size, static, walk
-from deg.compiler.facts import LARGEST_SIZE
-from deg.compiler.ir import Domain, Program, Store, Tensor
-from deg.compiler.operations import UNARY_FLOAT
+from deg.compiler.ir import host, reductions
+from deg.compiler.ir.algebra import all_of, apply, conjuncts, convert, maximum, minimum, product, rebuild, select
+from deg.compiler.ir.bounds import Ranges, capacity, never_negative
+from deg.compiler.ir.expr import Expr, const, node, size, static, walk
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.operations import UNARY_FLOAT
+from deg.compiler.ir.program import Domain, Program, Store, Tensor
+from deg.compiler.ir.tile import GROUP, Axis, Builder, Kernel, axes_of, expressions
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
-from deg.compiler.tile import GROUP, Axis, Builder, Kernel, axes_of, expressions
 
 UNROLLED = 8
 """A reduction of up to this many terms is written out."""
@@ -170,7 +170,7 @@ class Emitter(Builder):
             case "reduce":
                 return self.reduce(value, scope)
             case "attend":
-                return self.value(ir.expand_attend(value), scope)
+                return self.value(reductions.expand_attend(value), scope)
             case "select" if host.is_host(value.args[0]) and (result := self.branch(value, scope)):
                 return result
         args = [self.value(arg, scope) for arg in value.args]
@@ -289,7 +289,7 @@ class Emitter(Builder):
         count = high - low
         if count.op != "const":
             count = select(usable, maximum(self.value(high, scope), start) - start, 0)
-        neutral = ir.identity(kind, reduction.dtype)
+        neutral = reductions.identity(kind, reduction.dtype)
 
         def term(number: Expr, inside: Expr) -> Expr:
             # Each row counts from its own start, so its terms meet the same lanes whatever its neighbours are.

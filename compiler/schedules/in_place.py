@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from deg.compiler import ir
-from deg.compiler.expr import BINDERS, Expr, static, walk
-from deg.compiler.ir import Domain, Program, Store, Tensor
+from deg.compiler.ir.expr import BINDERS, Expr, static, walk
+from deg.compiler.ir.program import Domain, Program, Store, Tensor, expressions_of, loads_in
 
 
 class Hazard(Exception):
@@ -17,7 +16,7 @@ class Hazard(Exception):
 def overwritten_reads(stores: Sequence[Store]) -> list[tuple[Store, Expr]]:
     """The loads, in these stores, of tensors that one of them writes: each with that store."""
     writers = {store.tensor: store for store in stores}
-    loads = ir.loads_in(ir.expressions_of(stores))
+    loads = loads_in(expressions_of(stores))
     return [(writers[load.attr], load) for load in loads if load.attr in writers]
 
 
@@ -34,9 +33,9 @@ def crossings(store: Store, load: Expr, domain: Domain, bound: set[Expr], progra
 def check_in_place(stores: Sequence[Store], domain: Domain, whole: Iterable[Expr], program: Program) -> bool:
     """Whether the stores update a tensor in place. Raises Hazard unless every crossing stays within one tile."""
     pairs = overwritten_reads(stores)
-    binders = [one for one in walk(ir.expressions_of(stores)) if one.op in BINDERS]
+    binders = [one for one in walk(expressions_of(stores)) if one.op in BINDERS]
     for store, load in pairs:
-        bound = {one.attr[1] for one in binders if one.attr[1] in domain and load in ir.loads_in([one])}
+        bound = {one.attr[1] for one in binders if one.attr[1] in domain and load in loads_in([one])}
         if not crossings(store, load, domain, bound, program) <= set(whole):
             raise Hazard(store.tensor)
     return bool(pairs)

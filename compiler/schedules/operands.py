@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from deg.compiler import ir
-from deg.compiler.algebra import convert, maximum
-from deg.compiler.expr import Expr, const, replace
-from deg.compiler.ir import Store
+from deg.compiler.ir import reductions
+from deg.compiler.ir.algebra import convert, maximum
+from deg.compiler.ir.expr import Expr, const, replace
+from deg.compiler.ir.program import Store, Tensor, map_store
+from deg.compiler.ir.tile import Kernel
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.emit import Context
 from deg.compiler.schedules.products import Product, is_direct
-from deg.compiler.tile import Kernel
 
 
 def precomputed(
@@ -18,7 +18,7 @@ def precomputed(
 ) -> tuple[list[Kernel], list[Store]] | None:
     """The passes, and the stores as they read their results. `dtype` holds each operand exactly."""
     passes, changes = [], {}
-    made: dict[Expr, ir.Tensor] = {}
+    made: dict[Expr, Tensor] = {}
     first = products[0].bound
     for one in products:
         operand, (low, high) = getattr(one, side), one.ends
@@ -33,7 +33,5 @@ def precomputed(
             passes.append(rows.schedule([store], context))
         sides = {"left": one.left, "right": one.right, side: made[value].read([*outer, one.bound])}
         term = sides["left"] * sides["right"] * one.outside
-        changes[one.reduction] = ir.reduction("sum", one.bound, low, high, term)
-    return (
-        (passes, [ir.map_store(store, lambda value: replace(value, changes)) for store in stores]) if passes else None
-    )
+        changes[one.reduction] = reductions.reduction("sum", one.bound, low, high, term)
+    return (passes, [map_store(store, lambda value: replace(value, changes)) for store in stores]) if passes else None

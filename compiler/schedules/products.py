@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from deg.compiler.algebra import convert
 from deg.compiler.dtypes import HALVES
-from deg.compiler.expr import Expr, const, static
+from deg.compiler.ir.algebra import convert
+from deg.compiler.ir.expr import Expr, const, static
 
 SHORTEST = 9
 """A sum of fewer terms is cheaper written out."""

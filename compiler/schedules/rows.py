@@ -6,15 +6,15 @@ read once. Where each output has a long contiguous sum of its own, every index i
 
 from collections.abc import Sequence
 
-from deg.compiler import ir
-from deg.compiler.algebra import ceil_div, equal, maximum, terms
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.expr import Expr, const, static, walk
-from deg.compiler.ir import Domain, Store
+from deg.compiler.ir import reductions
+from deg.compiler.ir.algebra import ceil_div, equal, maximum, terms
+from deg.compiler.ir.expr import Expr, const, static, walk
+from deg.compiler.ir.program import Domain, Store, expressions_of, loads_in
+from deg.compiler.ir.tile import Axis, Kernel
 from deg.compiler.schedules.emit import UNROLLED, Context, Emitter, Scope, extent_of
 from deg.compiler.schedules.in_place import check_in_place
 from deg.compiler.schedules.tiles import RowsShape
-from deg.compiler.tile import Axis, Kernel
 
 _DEEP = 128  # terms; a shorter sum down a column is a loop in each thread
 
@@ -40,8 +40,8 @@ def _runs_along(one: Expr, subscripts: Sequence[Expr]) -> bool:
 
 
 def _reductions(stores: Sequence[Store]) -> list[Expr]:
-    found = outermost_heavy(ir.expressions_of(stores))
-    expanded = [ir.expand_attend(one) if one.op == "attend" else one for one in found]
+    found = outermost_heavy(expressions_of(stores))
+    expanded = [reductions.expand_attend(one) if one.op == "attend" else one for one in found]
     return [one for one in walk(expanded, lambda one: one.heavy) if one.op == "reduce"]
 
 
@@ -53,7 +53,7 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
     column = list(domain)[-1]
     for reduction in _reductions(stores):
         if column in reduction.free and is_long(reduction):
-            loads = [load for load in ir.loads_in([reduction]) if reduction.attr[1] in load.free]
+            loads = [load for load in loads_in([reduction]) if reduction.attr[1] in load.free]
             if not any(_runs_along(column, load.args) for load in loads):
                 return None
     return column
@@ -61,7 +61,7 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
 
 def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
     """Whether each column has a long sum of its own, as in pooling over a sequence."""
-    tops = [one for one in outermost_heavy(ir.expressions_of(stores)) if one.op == "reduce"]
+    tops = [one for one in outermost_heavy(expressions_of(stores)) if one.op == "reduce"]
     return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
 
 
@@ -88,7 +88,7 @@ def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) ->
     width = None if None in widths else max(width or 1 for width in widths)
 
     along = [column, *(one.attr[1] for one in across)]
-    accesses = [(load.attr, load.args) for load in ir.loads_in(ir.expressions_of(stores))]
+    accesses = [(load.attr, load.args) for load in loads_in(expressions_of(stores))]
     accesses += [(store.tensor, store.subscripts) for store in stores]
     streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
@@ -117,7 +117,7 @@ def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) ->
             code.store([store for store in stores if column not in store.domain], scope)
 
     if looped and column:
-        code.hoist(ir.expressions_of(stores), [column], scope)
+        code.hoist(expressions_of(stores), [column], scope)
         with code.loop("first", 0, chunks * tile.lanes.size, tile.lanes.size) as first:
             finish(first)
     else:

@@ -9,16 +9,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from deg.compiler import ir
-from deg.compiler.algebra import all_of, ceil_div, equal, maximum
-from deg.compiler.expr import Expr, const, index, static, walk
-from deg.compiler.ir import Domain, Statement, Store, Tensor
-from deg.compiler.plan import Branch, Step
+from deg.compiler.ir import reductions
+from deg.compiler.ir.algebra import all_of, ceil_div, equal, maximum
+from deg.compiler.ir.expr import Expr, const, index, static, walk
+from deg.compiler.ir.plan import Branch, Step
+from deg.compiler.ir.program import Domain, Statement, Store, Tensor, loads_in, stores_in
+from deg.compiler.ir.tile import Axis, axes_of
 from deg.compiler.schedules.emit import Context, Emitter, Place, Scope, extent_of
 from deg.compiler.schedules.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.products import factors_of, flat_product, multiply
 from deg.compiler.schedules.tiles import ScanShape, ScanTile
-from deg.compiler.tile import Axis, axes_of
 
 _LONGEST_INNER = 1024
 
@@ -35,7 +35,7 @@ def _slots(tensor: Tensor) -> list[Slot]:
 
 
 def _state_loads(roots: Sequence[Expr]) -> list[Expr]:
-    return [load for load in ir.loads_in(roots) if load.attr.role == "state"]
+    return [load for load in loads_in(roots) if load.attr.role == "state"]
 
 
 def _uses(store: Store) -> list[tuple[Expr, Slot, Expr]]:
@@ -127,7 +127,7 @@ class _Scan(Emitter):
         if factors := factors_of(value):
             inside = [one for one in factors if value.attr[1] in one.free]
             if 0 < len(inside) < len(factors):
-                smaller = ir.reduction("sum", value.attr[1], value.args[0], value.args[1], multiply(inside))
+                smaller = reductions.reduction("sum", value.attr[1], value.args[0], value.args[1], multiply(inside))
                 outside = multiply(one for one in factors if one not in inside)
                 return self.value(smaller, scope) * self.value(outside, scope)
         if value.op == "mul" and value.dtype == "f32" and len(factors := flat_product(value)) > 2:
@@ -185,7 +185,7 @@ class _Scan(Emitter):
 
 def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
     """A tensor may be read into the state before the loop, and stored from the same elements after it."""
-    stores = list(ir.stores_in(body))
+    stores = list(stores_in(body))
     outputs = [one.tensor for one in stores if one.tensor.role != "state"]
     if len(set(outputs)) < len(outputs):
         raise Unfit("an output is stored twice")
@@ -208,9 +208,9 @@ def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
 
 def schedule(body: Sequence[Statement], context: Context) -> Step:
     """`body` runs from the first statement that touches a state to the last."""
-    if not any(store.tensor.role == "state" for store in ir.stores_in(body)):
+    if not any(store.tensor.role == "state" for store in stores_in(body)):
         raise Unfit("it carries no state")
-    families = _Families(list(ir.stores_in(body)))
+    families = _Families(list(stores_in(body)))
     length, columns = (static(extent_of(families.domain(root))) for root in (families.inner, families.column))
     if not length or length > _LONGEST_INNER:
         raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from deg.compiler.algebra import apply, maximum, select
-from deg.compiler.expr import Expr, const
-from deg.compiler.tile import Axis, Builder
+from deg.compiler.ir.algebra import apply, maximum, select
+from deg.compiler.ir.expr import Expr, const
+from deg.compiler.ir.tile import Axis, Builder
 
 ABSENT = -math.inf
 

@@ -8,7 +8,7 @@ rows, they all take each sum in one order.
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from deg.compiler.tile import Axis
+from deg.compiler.ir.tile import Axis
 
 
 @dataclass(frozen=True)

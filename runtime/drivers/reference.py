@@ -7,7 +7,7 @@ import numpy as np
 from deg.compiler import evaluate
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.errors import BackendError
-from deg.compiler.ir import VECTOR_BYTES
+from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.target import Target
 from deg.runtime.array import Array
 from deg.runtime.device import Device, Job, Runner

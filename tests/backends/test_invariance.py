@@ -6,9 +6,9 @@ from calls import adjusted, assert_same_bits, call, ints, normal
 
 import deg
 from deg.backends.code import plan_for
-from deg.compiler import long_sums
-from deg.compiler.elaborate import elaborate
-from deg.compiler.ir import Variant
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir.program import Variant
+from deg.compiler.passes import long_sums
 
 # Each row's qstart, poff and plen: two share a prefix, one shares part of it, one has another, one has none.
 MIXED_FORKS = [(0, 3, 70), (37, 3, 70), (5, 3, 41), (64, 73, 20), (9, 0, 0)]

@@ -8,8 +8,8 @@ from calls import assert_close, assert_same_bits, call, ints, normal
 from support import F32, parse_text
 
 import deg
-from deg.compiler.elaborate import elaborate
-from deg.compiler.ir import Variant
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir.program import Variant
 
 INF, LEAST, MOST = math.inf, -(2**31), 2**31 - 1
 

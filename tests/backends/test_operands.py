@@ -8,7 +8,7 @@ from support import HOPPER, load_text
 
 import deg
 from deg.backends.code import plan_for, triton_for
-from deg.backends.triton_products import ProductTiles
+from deg.backends.triton.product_tiles import ProductTiles
 
 KERNELS = load_text("""
     @kernel(batch=M)

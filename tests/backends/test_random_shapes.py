@@ -9,10 +9,10 @@ from support import ROOT, SPECS, seeds
 
 import deg
 from deg import checking
-from deg.compiler import host
-from deg.compiler.cases import scalar_values
 from deg.compiler.dtypes import OPEN_TYPES
-from deg.compiler.spec import Case
+from deg.compiler.front.cases import scalar_values
+from deg.compiler.front.spec import Case
+from deg.compiler.ir import host
 
 KERNELS = deg.load(SPECS, ROOT / "examples")
 SIZES = (

@@ -14,9 +14,9 @@ import pytest
 from support import ROOT, library, parse_text
 
 from deg.backends.code import plan_for, triton_for
-from deg.compiler.cases import variant_of
-from deg.compiler.elaborate import elaborate
-from deg.compiler.ir import Variant
+from deg.compiler.front.cases import variant_of
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir.program import Variant
 from deg.compiler.target import Target
 
 GPUS = {

@@ -6,7 +6,7 @@ from harness import manifest_of
 from support import library
 
 import deg
-from deg.backends.manifest import dispatches_in
+from deg.backends.build.manifest import dispatches_in
 from deg.checking import Trial, batch_row
 from deg.samples import arguments_for, describe
 

@@ -10,7 +10,7 @@ from host_samples import host_samples
 from support import BF16, F16
 
 import deg
-from deg.backends import manifest
+from deg.backends.build import manifest
 from deg.commands.compile import compile_specs
 
 SPEC = """

@@ -39,7 +39,7 @@ ACCUMULATE = "y[i] = 3 * y[i] + x[i] + call.k;"
 
 
 def open_driver(name, adjust=None):
-    return importlib.import_module(f"deg.runtime.drivers.{name}").open_driver(adjust)
+    return importlib.import_module(f"deg.runtime.drivers.{name}.opening").open_driver(adjust)
 
 
 def shader(driver, body=ACCUMULATE, threads=1, header="", subgroup=0):

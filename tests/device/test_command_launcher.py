@@ -10,7 +10,7 @@ from host_samples import host_samples
 from support import SPECS, has_gpu, library
 
 import deg
-from deg.backends import launcher
+from deg.backends.build import launcher
 from deg.checking import Trial
 
 DEVICE = "cuda" if has_gpu() else "cpu"

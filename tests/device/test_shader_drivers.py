@@ -263,7 +263,7 @@ def test_a_lost_webgpu_device_gives_errors_and_never_values():
 def test_a_lost_vulkan_device_gives_errors_and_never_values(monkeypatch):
     import vulkan
 
-    from deg.runtime.drivers import vulkan_queue
+    from deg.runtime.drivers.vulkan import queue as vulkan_queue
 
     class Losing:
         def __getattr__(self, name):
@@ -279,7 +279,7 @@ def test_a_lost_vulkan_device_gives_errors_and_never_values(monkeypatch):
 
 
 def test_vulkan_builds_a_shader_once_across_processes(monkeypatch):
-    from deg.backends import glslang
+    from deg.backends.shader import glslang
 
     for _ in range(2):
         driver = open_driver("vulkan", lambda target: replace(target, subgroup=0, matrices=()))

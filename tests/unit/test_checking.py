@@ -7,8 +7,8 @@ from support import F16, library, parse_text
 import deg
 from deg.checking import Mismatch, Trial, batch_row, compare, tolerances_for
 from deg.commands.cost import cost_of
-from deg.compiler.cases import scalar_values
 from deg.compiler.errors import BackendError, UnsupportedError
+from deg.compiler.front.cases import scalar_values
 from deg.samples import arguments_for
 
 DOUBLE = """

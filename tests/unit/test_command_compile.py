@@ -11,7 +11,7 @@ import pytest
 from support import SPECS
 
 import deg
-from deg.backends.manifest import dispatches_in
+from deg.backends.build.manifest import dispatches_in
 from deg.commands import common, compile_main
 from deg.commands.compile import compile_specs
 

@@ -9,7 +9,7 @@ from deg.compiler.target import Target
 from deg.runtime.driver import Dispatch
 from deg.runtime.drivers.launches import launches, submissions, work_budget
 from deg.runtime.drivers.pool import Block, OutOfMemory, Pool
-from deg.runtime.drivers.vulkan_commands import Hazards
+from deg.runtime.drivers.vulkan.commands import Hazards
 
 MIB = 2**20
 

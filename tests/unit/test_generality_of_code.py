@@ -8,11 +8,11 @@ import pytest
 from support import HOPPER, ROOT, library, parse_text
 
 from deg.backends.code import plan_for, shader_for, triton_for
-from deg.compiler import host
-from deg.compiler.cases import scalar_values, variant_of
-from deg.compiler.elaborate import elaborate
+from deg.compiler.front.cases import scalar_values, variant_of
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.translate import builtin_scope
+from deg.compiler.ir import host
 from deg.compiler.target import Target
-from deg.compiler.translate import builtin_scope
 
 TARGETS = [
     HOPPER,

@@ -1,6 +1,6 @@
 import pytest
 
-from deg.backends import glslang
+from deg.backends.shader import glslang
 from deg.compiler.errors import BackendError
 
 

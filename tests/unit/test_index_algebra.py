@@ -7,12 +7,12 @@ import pytest
 from support import parse_text
 
 from deg.backends import code
-from deg.compiler import algebra
-from deg.compiler.elaborate import elaborate
-from deg.compiler.expr import const, index, replace, walk
-from deg.compiler.ir import Variant
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir import algebra
+from deg.compiler.ir.expr import const, index, replace, walk
+from deg.compiler.ir.program import Variant
+from deg.compiler.ir.tile import axes_of, expressions
 from deg.compiler.target import Target
-from deg.compiler.tile import axes_of, expressions
 
 EDGES = [0, 1, -1, 2, 3, 7, 8, 16, 96, -8, 2**30, 2**31 - 1, -(2**31)]
 OPERATIONS = {

@@ -12,12 +12,12 @@ from support import ROOT, SPECS, parse_text
 
 from deg import SpecError
 from deg.backends.code import plan_for, shader_for, triton_for
-from deg.compiler import ir
-from deg.compiler.cases import variant_of
-from deg.compiler.elaborate import elaborate
 from deg.compiler.errors import UnsupportedError
-from deg.compiler.expr import walk
-from deg.compiler.parser import load_specs
+from deg.compiler.front.cases import variant_of
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.parser import load_specs
+from deg.compiler.ir.expr import walk
+from deg.compiler.ir.program import Variant, stores_in
 from deg.compiler.target import Target
 
 PINNED = [
@@ -161,10 +161,10 @@ def test_compiling_grows_linearly(form):
         try:
             specs = parse_text(GROWING[form](count))
             spec = next(iter(specs.values()))
-            code = "".join(generated_code(spec, ir.Variant()))
+            code = "".join(generated_code(spec, Variant()))
         finally:
             sys.settrace(previous)
-        stores = ir.stores_in(elaborate(spec, ir.Variant()).body)
+        stores = stores_in(elaborate(spec, Variant()).body)
         return calls, len(list(walk(part for store in stores for part in store.expressions))), len(code)
 
     cost(2)  # loads the templates
@@ -212,7 +212,7 @@ def is_accepted(text):
         return False
     for spec in specs.values():
         with contextlib.suppress(UnsupportedError, SpecError):
-            assert all(generated_code(spec, variant_of(spec, spec.cases[0]) if spec.cases else ir.Variant()))
+            assert all(generated_code(spec, variant_of(spec, spec.cases[0]) if spec.cases else Variant()))
     return True
 
 

@@ -7,8 +7,8 @@ from support import library
 
 from deg import BackendError
 from deg.backends import code, tuning
-from deg.compiler.elaborate import elaborate
-from deg.compiler.ir import Variant
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir.program import Variant
 from deg.compiler.planner import make_plan
 from deg.compiler.target import Target
 

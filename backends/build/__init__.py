@@ -1,0 +1,1 @@
+"""What a build ships beside its kernels: the manifest, and each host's module."""

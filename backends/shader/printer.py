@@ -1,0 +1,230 @@
+"""Spells a tile kernel as WGSL or GLSL."""
+
+from __future__ import annotations
+
+import math
+import re
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from deg.backends.code import Binding, Shader
+from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, spell, template
+from deg.backends.shader.dialects import DIALECTS, Dialect
+from deg.backends.shader.dot import Dots
+from deg.backends.shader.matrix import Matrices
+from deg.backends.shader.threads import Butterfly
+from deg.backends.shader.words import COUNTS
+from deg.compiler.dtypes import FLOATS, HALVES, I32_MIN
+from deg.compiler.errors import UnsupportedError
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import Expr, const, static
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.program import VECTOR_BYTES
+from deg.compiler.ir.tile import Instruction, Kernel
+from deg.compiler.target import Target
+
+_SHARED_FAN_IN = 8  # threads whose values one step of a butterfly reads from workgroup memory
+
+
+@dataclass
+class Storage:
+    """How a shader uses a buffer. Its helpers are named after it."""
+
+    name: str
+    writable: bool
+    pieces: int
+    loads: set[int] = field(default_factory=set)
+    stores: set[int] = field(default_factory=set)
+    """The widths of its accesses, in words."""
+    atomic: bool = False
+    """Whether part of a word is written, which takes a compare-and-swap."""
+
+    @property
+    def unit(self) -> int:
+        """The words in an element of its array: no access may touch more than it needs."""
+        return 1 if self.atomic else min(self.loads | self.stores, default=1)
+
+
+class _Shader(Listing):
+    always_named = ("words",)
+    never_named = ("part", "shared", "fragment", "row_scales", "uniform", "across")
+
+    def __init__(self, code: Dots, plan: Plan, dialect: Dialect) -> None:
+        super().__init__(code.blocks[0], code.labels)
+        self.dialect, kernel, pieces = dialect, code.kernel, dict(plan.program.variant.pieces)
+        self.storage = {
+            one.name: Storage(self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1))
+            for one in kernel.buffers
+        }
+        self.fields = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
+
+    def literal(self, value: Expr) -> Text:
+        if value.dtype == "bool":
+            return Text("true" if value.attr else "false")
+        if value.dtype not in FLOATS:
+            return Text(
+                f"({I32_MIN + 1} - 1)" if value.attr == I32_MIN else str(value.attr), OTHER if value.attr < 0 else ATOM
+            )
+        with np.errstate(over="ignore"):
+            number = np.float32(value.attr)
+        if not math.isfinite(value.attr if value.dtype == "f64" else number):
+            return Text(f"{self.dialect.types[value.dtype]}(deg_from_bits({int(number.view(np.uint32)):#x}u))")
+        code = (
+            f"{value.attr!r}lf" if value.dtype == "f64" else f"{number:.9g}f" if abs(number) > 3e38 else f"{number!s}f"
+        )
+        return Text(code.replace("3.40282347e+38", "3.4028234e+38"), OTHER if code[0] == "-" else ATOM)
+
+    def expression(self, value: Expr) -> Text:
+        op, args, types = value.op, value.args, self.dialect.types
+        if op == "const":
+            return self.literal(value)
+        if op in ("size", "scalar"):
+            name = f"args.{self.fields[host.name_of(value)]}"
+            return Text(f"({name} != 0)" if value.dtype == "bool" else name)
+        if op in ("group", "thread"):
+            return Text(op)
+        if op == "not" and args[0].op in ("lt", "eq") and args[0].args[0].dtype == "i32" and self.uses[args[0]] == 1:
+            op, args = "ge" if args[0].op == "lt" else "ne", args[0].args
+        elif (
+            op in ("floordiv", "mod", "quot", "rem") and (static(args[1]) or 0) > 0 and args[1].multiple == args[1].attr
+        ):
+            quotient = op in ("floordiv", "quot")
+            op, args = (
+                ("shr", (args[0], const(args[1].attr.bit_length() - 1)))
+                if quotient
+                else ("and", (args[0], args[1] - 1))
+            )
+        elif op == "div" and (known := static(args[1])) and math.frexp(known)[0] == 0.5:
+            op, args = "mul", (args[0], const(1 / known, value.dtype))
+        operands = [self.text(arg) for arg in args]
+        codes = ", ".join([one.code for one in operands])
+        match op:
+            case "words":
+                storage = self.storage[value.attr]
+                storage.loads.add(COUNTS[value.dtype])
+                return Text(f"{storage.name}_load{COUNTS[value.dtype]}({codes})")
+            case "shared":
+                return Text(f"tile[{codes}]" if value.dtype == "u32x4" else f"deg_shared_word({codes})")
+            case "part":
+                return Text(f"{operands[0].within(ATOM)}.{'xyzw'[value.attr]}")
+            case "vector":
+                return Text(f"{types[value.dtype]}({codes})")
+            case "across":
+                return Text(f"{_name(value.attr)}({codes})")
+            case "fragment":
+                return Text(f"deg_{value.dtype}_by_{'columns' if value.attr else 'rows'}({codes})")
+            case "convert" if value.dtype == "i32" and args[0].dtype in FLOATS:
+                op, operands = "saturate", [Text(f"{types['f32']}({codes})")] if args[0].dtype == "f64" else operands
+            case "convert" if value.dtype not in HALVES:
+                return (
+                    operands[0]
+                    if types[value.dtype] == types[args[0].dtype]
+                    else Text(f"{types[value.dtype]}({codes})")
+                )
+        forms = self.dialect.operations
+        return spell(forms.get(f"{op}.{value.dtype}") or forms[op], operands)
+
+    def instruction(self, one: Instruction) -> Line:
+        if one.kind == "while":  # its condition is read anew each time round
+            return self.nested(
+                one, [self.expression(one.args[0]).code if one.args[0].args else self.text(one.args[0]).code]
+            )
+        args = [self.text(arg).code for arg in one.args]
+        if one.kind == "let" and one.target:
+            return Line("var" if one.target.attr.mutable else "let", self.declare(one.target), args, one.target.dtype)
+        if one.kind == "set" and one.target:
+            return Line("set", self.text(one.target).code, args)
+        if one.kind == "write":
+            storage = self.storage[one.attr]
+            if len(args) > 3:
+                storage.atomic = True
+                return Line("call", f"{storage.name}_store_bits", args)
+            storage.stores.add(COUNTS[one.args[2].dtype])
+            return Line("call", f"{storage.name}_store{COUNTS[one.args[2].dtype]}", args)
+        if one.kind in ("share", "share2", "scale", "unload"):
+            return Line("call", f"deg_{one.kind}", args)
+        return self.nested(one, args) if one.kind in ("for", "if") else Line(one.kind, attr=one.attr)
+
+
+def _name(butterfly: Butterfly) -> str:
+    return f"{butterfly.kind}_{butterfly.dtype}_across{butterfly.count}by{butterfly.stride}"
+
+
+def _steps(butterfly: Butterfly, subgroup: int) -> tuple[list[int], list[tuple[int, int]]]:
+    """The strides that shuffles cover, and then the (stride, count) of each exchange through workgroup memory.
+
+    Either way the partial results pair up as one tree, so the subgroup's size changes no bit.
+    """
+    stride, end, shuffles, exchanges = butterfly.stride, butterfly.stride * butterfly.count, [], []
+    while stride < min(subgroup, end):
+        shuffles.append(stride)
+        stride *= 2
+    while stride < end:
+        exchanges.append((stride, min(end // stride, _SHARED_FAN_IN)))
+        stride *= exchanges[-1][1]
+    return shuffles, exchanges
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The text of `main` and what it needs around it. This is nearly all the work, and no subgroup size changes it."""
+
+    text: str
+    helpers: set[str]
+    storage: dict[str, Storage]
+    fields: list[tuple[str, str]]
+    runs: int
+    butterflies: dict[Butterfly, int]
+    scaled_rows: int
+
+
+_bodies: weakref.WeakKeyDictionary[Kernel, dict[str, _Body]] = weakref.WeakKeyDictionary()
+
+
+def _lower(kernel: Kernel, plan: Plan, language: str) -> _Body:
+    code = Matrices(kernel, plan.target) if "matrix" in kernel.options else Dots(kernel)
+    code.body(kernel.body)
+    listing = _Shader(code, plan, DIALECTS[language])
+    macros: Any = template(f"shader/{language}.jinja").module
+    text = macros.block(listing.block(listing.body), "  ", listing.dialect.types)
+    fields = [(listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters]
+    helpers = set(re.findall(r"\bdeg_(\w+)\(", text))
+    scaled_rows = code.scaled_rows if isinstance(code, Matrices) else 0
+    return _Body(text, helpers, listing.storage, fields, code.shared_size, code.butterflies, scaled_rows)
+
+
+def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
+    known, dialect = _bodies.setdefault(kernel, {}), DIALECTS[target.language]
+    if target.language not in known:
+        known[target.language] = _lower(kernel, plan, target.language)
+    body = known[target.language]
+    butterflies = [(_name(one), one, *_steps(one, target.subgroup)) for one in body.butterflies]
+    exchanging = [body.butterflies[one] + kernel.threads for _, one, _, exchanges in butterflies if exchanges]
+    runs = max([body.runs, *exchanging])
+    needed = (runs + ("uniform" in body.helpers)) * VECTOR_BYTES + 4 * body.scaled_rows
+    if needed > target.shared_bytes:
+        limit = target.shared_bytes
+        raise UnsupportedError(f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {limit}")
+    matrix = kernel.options["matrix"][0] if "matrix" in kernel.options else None
+    source = template("shader/module.jinja").render(
+        body=body.text,
+        helpers=body.helpers,
+        storage=body.storage,
+        fields=body.fields,
+        scaled_rows=body.scaled_rows,
+        program=plan.program,
+        kernel=kernel,
+        target=target,
+        butterflies=butterflies,
+        shuffles=any(shuffles for _, _, shuffles, _ in butterflies),
+        runs=runs,
+        matrix=matrix,
+        types=dialect.types,
+        op=lambda name, *operands: spell(dialect.operations[name], [Text(one) for one in operands]).code,
+    )
+    bindings = [Binding(name, piece, one.writable) for name, one in body.storage.items() for piece in range(one.pieces)]
+    parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
+    return Shader(kernel.name, source, parameters, tuple(bindings), target.subgroup if matrix else 0)

@@ -1,0 +1,224 @@
+"""Tiles for WGSL and GLSL, from the device's limits."""
+
+import dataclasses
+from typing import Any
+
+from deg.backends.tiles import Rules, clamp, log2, power_of_two
+from deg.backends.tuning import Numbers
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.ir.facts import power_of_two_in
+from deg.compiler.ir.program import VECTOR_BYTES
+from deg.compiler.ir.tile import Axis
+from deg.compiler.schedules.tiles import (
+    AttendShape,
+    AttendTile,
+    AttendTiles,
+    ContractShape,
+    ContractTile,
+    RowsShape,
+    RowsTile,
+    ScanShape,
+    ScanTile,
+)
+from deg.compiler.target import MatrixShape
+
+_MOST_RUNS = 8  # of a row, in one thread's registers
+_FEW_ROWS = 16
+
+# By the most rows that each serves: (rows, columns, depth, threads).
+_SMALL_TILES = {8: (8, 32, 32, 64), None: (64, 64, 16, 256)}
+_LARGE_TILES = {8: (8, 16, 128, 64), 32: (16, 32, 64, 128), 256: (64, 64, 32, 256), None: (128, 128, 32, 256)}
+_OTHER_TILES = ((32, 32, 32, 64), (32, 64, 32, 128), (64, 64, 32, 128), (128, 64, 16, 128), (128, 128, 16, 256))
+
+# (rows, columns, depth, subgroups down, subgroups across), for fragments of 16.
+_MATRIX_TILES = {
+    16: (16, 32, 256, 1, 2),
+    256: (64, 64, 128, 2, 4),
+    512: (128, 128, 64, 2, 4),
+    None: (128, 128, 32, 2, 2),
+}
+_OTHER_MATRIX_TILES = ((16, 16, 256, 1, 1), (16, 64, 256, 1, 4), (32, 64, 128, 2, 4), (128, 256, 32, 2, 4))
+
+
+def _in_registers(name: str, size: int) -> Axis:
+    return Axis(name, size, 2, vector=size)
+
+
+def _beside(name: str, size: int, columns: Axis, threads: int, vector: int = 1) -> Axis:
+    """The rows that go with these columns, over the threads that the columns leave."""
+    return Axis(name, size, 0, threads // columns.threads, vector, log2(columns.threads))
+
+
+def _staged_bytes(outer: int, inner: int, element: int) -> int:
+    """Of a matrix in workgroup memory, with its padding."""
+    return outer * (inner * element + VECTOR_BYTES)
+
+
+class ShaderTiles(Rules):
+    @property
+    def threads(self) -> int:
+        return min(self.target.max_threads, 256)
+
+    @property
+    def room(self) -> int:
+        return self.target.shared_bytes - VECTOR_BYTES  # a browser needs a word for uniform control flow
+
+    @property
+    def large(self) -> bool:
+        """Whether this GPU has the cores, and so most likely the registers, for large tiles."""
+        return self.target.cores > 32 and self.threads == 256
+
+    def matrix(self, dtype: str) -> MatrixShape | None:
+        target = self.target
+        usable = [one for one in target.matrices if one.dtype == dtype and one.m == one.n == one.k and one.m in (8, 16)]
+        fits = target.shared_bytes >= 32768 and target.max_threads >= 8 * target.subgroup
+        usable = [one for one in usable if fits and one.m <= target.subgroup <= 4 * one.m]
+        return max(usable, key=lambda one: one.m, default=None)
+
+    def rows(self, shape: RowsShape) -> RowsTile:
+        width = shape.width or 2048
+        vector = min(4 if shape.urgent else VECTOR_BYTES // shape.element_bytes, 8, power_of_two_in(width))
+        runs = -(-width // vector)
+        across, each = self.row_spread(runs) if shape.reduces else (min(power_of_two(runs), 8 if shape.down else 32), 1)
+        lanes = Axis("column", across * each * vector, 3, across, vector)
+        threads = self.threads if shape.down else max(across, min(self.threads, 128))
+        # Several rows a thread keep more loads in flight, and share the loads of what is the same for every row.
+        deep = (4 if width >= 1024 else 2) if self.large and each == 1 and across <= 32 and not shape.urgent else 1
+        return RowsTile(_beside("row", threads // across * deep, lanes, threads), lanes, threads)
+
+    def row_spread(self, runs: int) -> tuple[int, int]:
+        """The threads that share a row of this many vectors, and how many each holds."""
+        if runs > self.threads * _MOST_RUNS:
+            return self.threads, 2
+        most = min(self.threads, power_of_two(runs))
+        for across in (most, most // 2, most // 4):
+            if across >= 8 and (each := -(-runs // across)) <= 5 and across * each <= runs * 1.1:
+                return across, each
+        return most, -(-runs // most)
+
+    def splits(self, shape: ContractShape) -> int:
+        return 1
+
+    def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
+        return False, None
+
+    def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
+        if shape.typical_rows and shape.typical_rows <= _FEW_ROWS:
+            counts = {1: 1, 2: 2, 4: 4, None: 8} if self.large else {1: 1, None: 4}
+            return tuple(self.matrix_vector(shape, most, rows) for most, rows in counts.items())
+        if matrix := self.matrix(shape.dtype):
+            others = (*_MATRIX_TILES.values(), *_OTHER_MATRIX_TILES)
+            chosen = {most: self.choose(shape.key(most), tile, others) for most, tile in _MATRIX_TILES.items()}
+            return tuple(self.matrix_tile(shape, most, matrix, tile) for most, tile in chosen.items())
+        fitting = [
+            tile for tile in (*_LARGE_TILES.values(), *_SMALL_TILES.values(), *_OTHER_TILES) if tile[3] <= self.threads
+        ]
+        by_rule = _LARGE_TILES if self.large else _SMALL_TILES if self.threads == 256 else {None: _OTHER_TILES[0]}
+        return tuple(
+            self.register_tile(shape, most, self.choose(shape.key(most), tile, fitting))
+            for most, tile in by_rule.items()
+        )
+
+    def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
+        run = VECTOR_BYTES // DTYPES[shape.dtype].size
+        lanes = clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, min(self.threads, 128))
+        each = 4 if self.large and shape.products == 1 else 2
+        threads = max(lanes, 64)
+        columns = Axis("column", threads // lanes * each, 1, threads // lanes, each, log2(lanes))
+        return ContractTile(most, Axis("row", rows, 0), columns, Axis("k", lanes, 2, lanes), threads, run=run)
+
+    def register_tile(self, shape: ContractShape, most: int | None, numbers: Numbers) -> ContractTile:
+        rows, columns, depth, threads = numbers
+        while shape.products * rows * columns // threads > 64 and columns > 32:
+            columns //= 2
+        across = max(min(columns // 4, 16), threads // rows)
+        lanes = Axis("column", columns, 1, across, min(columns // across, 4))
+        depth = clamp(power_of_two(shape.depth or depth), 8, depth)
+        while _staged_bytes(rows + columns, depth, 4) > self.room and depth > 8:
+            depth //= 2
+        turned = self.large and across == 16 and depth >= 16 and rows * columns // threads >= 64
+        down = _beside("row", rows, lanes, threads, 4 if turned else 1)
+        if self.large and across == 16 and rows * columns // threads >= 16:
+            # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
+            down, lanes = (dataclasses.replace(axis, rotated=0) for axis in (down, lanes))
+        return ContractTile(
+            most, down, lanes, _in_registers("k", depth), threads, options={"turned": turned, "unrolled": self.large}
+        )
+
+    def matrix_tile(
+        self, shape: ContractShape, most: int | None, matrix: MatrixShape, numbers: Numbers
+    ) -> ContractTile:
+        rows, columns, depth = (count * matrix.m // 16 for count in numbers[:3])
+        down, across = numbers[3:]
+        if shape.products > 1 and columns >= 2 * across * matrix.n:
+            columns //= 2
+        depth = clamp(power_of_two(shape.depth or depth), matrix.k, depth)
+        while _staged_bytes(rows + columns, depth, 2) + 2 * depth * VECTOR_BYTES > self.room:
+            depth //= 2
+        threads = down * across * self.target.subgroup
+        vector = min(8, rows * columns // threads)
+        lanes = Axis("column", columns, 1, columns // vector, vector)
+        axes = _beside("row", rows, lanes, threads), lanes, _in_registers("k", depth)
+        return ContractTile(most, *axes, threads, options={"matrix": (matrix, down, across)})
+
+    def attend(self, shape: AttendShape) -> AttendTiles:
+        at_once = 12 if self.large else 1
+        if matrix := self.matrix(shape.dtype):
+            keys, lanes, subgroup = 4 * matrix.n, matrix.n // 2, self.target.subgroup
+            few = self.attend_tile(
+                shape, max(matrix.m, 4 * subgroup // lanes), keys, lanes, 4 * subgroup, (matrix, 1, 4)
+            )
+            down, across = self.choose(shape.key("subgroups"), (2, 4), [(4, 2)])
+            many = self.attend_tile(shape, 4 * matrix.m, keys, lanes, 8 * subgroup, (matrix, down, across))
+            return AttendTiles(1024, ((few.rows.size, few), (None, many)), many, at_once)
+        keys = 64 if self.target.shared_bytes >= 32768 and shape.dtype != "f32" else 32
+        lanes = keys // 4
+        by_rule = (64, 256) if self.large and self.target.shared_bytes >= 32768 else (16, min(16 * lanes, self.threads))
+        others = [(rows, 128) for rows in (16, 32) if self.threads >= 128]
+        rows, threads = self.choose(shape.key("rows"), by_rule, others)
+        many = self.attend_tile(shape, rows, keys, lanes, threads)
+        if not self.large:
+            return AttendTiles(512, ((None, many),), many)
+        return AttendTiles(
+            512, ((8, self.attend_tile(shape, 64 // lanes, keys, lanes, 64)), (None, many)), many, at_once
+        )
+
+    def attend_tile(
+        self, shape: AttendShape, rows: int, keys: int, lanes: int, threads: int,
+        matrix: tuple[MatrixShape, int, int] | None = None,
+    ) -> AttendTile:  # fmt: skip
+        """`keys` and `lanes` fix the order of the sums. The rest is cut down until it fits in workgroup memory."""
+        element, room = DTYPES[shape.dtype].size, self.room - 4 * rows
+        least = max(2 * lanes, matrix[0].n * matrix[2] if matrix else 0)
+        columns = clamp(power_of_two(shape.width or 64), least, 128)
+        depths = [clamp(power_of_two(depth or 64), 16, 128) for depth in shape.depths]
+
+        def weighing_bytes() -> int:
+            product = _staged_bytes(rows, keys, element if matrix else 4) + _staged_bytes(keys, columns, element)
+            unloading = _staged_bytes(rows, max(keys, columns) + 4, 4) if matrix else 0
+            return max(product, unloading, threads * VECTOR_BYTES)
+
+        while weighing_bytes() > room and columns > least:
+            columns //= 2
+        queries, block = sum(_staged_bytes(rows, n, element) for n in depths), _staged_bytes(keys, max(depths), element)
+        in_one_piece = all(whole and whole <= depth for whole, depth in zip(shape.depths, depths, strict=True))
+        stays = in_one_piece and (max(queries, block) if matrix else queries + max(weighing_bytes(), block)) <= room
+        while not stays and _staged_bytes(rows + keys, max(depths), element) > room:
+            depths = [min(depth, max(depths) // 2) for depth in depths]
+        key_axis = Axis("key", keys, 1, lanes, 4)
+        column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 4 if matrix else 8))
+        options: dict[str, Any] = {"matrix": matrix, "spare": 2} if matrix else {"packed": True}
+        return AttendTile(
+            _beside("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths),
+            column_axis, threads, round_weights=bool(matrix), stage_queries=stays, late_mass=True,
+            options=options | {"prefetch": self.large, "unrolled": self.large},
+        )  # fmt: skip
+
+    def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]:
+        inner = power_of_two(shape.inner)
+        lanes = max(inner // (16 if inner >= 64 else 8), 1)
+        each = min(4 if inner > 16 and self.large else 2, power_of_two(shape.columns or 4))
+        threads = max(lanes, 32)
+        orders = (1, 0) if shape.inner_last else (0, 1)
+        columns = Axis("column", threads // lanes * each, orders[1], threads // lanes, each, log2(lanes))
+        return (ScanTile(Axis("inner", inner, orders[0], lanes, min(inner // lanes, 8)), columns, threads),)

@@ -1,0 +1,1 @@
+"""Triton: its tiles, its passes and its printer."""

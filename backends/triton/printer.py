@@ -1,0 +1,288 @@
+"""Spells a tile kernel as Triton, almost line for line."""
+
+import math
+import re
+
+import numpy as np
+
+from deg.backends.code import TritonFunction, Window
+from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
+from deg.backends.triton.prefetch import load_early
+from deg.backends.triton.transpose import turn_operands
+from deg.compiler.dtypes import DTYPES, FLOATS
+from deg.compiler.ir import host
+from deg.compiler.ir.algebra import apply, terms
+from deg.compiler.ir.expr import Expr, const, node, replace, static, walk
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.program import VECTOR_BYTES, Tensor
+from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
+
+TYPES = {
+    "f64": "tl.float64", "f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16", "i64": "tl.int64",
+    "i32": "tl.int32", "i8": "tl.int8", "u8": "tl.uint8", "bool": "tl.int1",
+}  # fmt: skip
+
+_SAME_NAME = ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")
+OPERATIONS = {
+    **{name: f"tl.{name}({{0}})" for name in _SAME_NAME},
+    **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round")},
+    **{name: f"deg_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
+    "sqrt": "tl.sqrt_rn({0})", "sqrt.f64": "tl.sqrt({0})", "div": "tl.div_rn({0}, {1})", "div.f64": " / ",
+    "round32": "{1}", "neg": "(-{1})", "not": "({1} == 0)", "fma": "tl.fma({0}, {1}, {2})",
+    "add": " + ", "sub": " - ", "mul": " * ", "quick_div": " / ", "quot": " // ", "rem": " % ",
+    "shl": " << ", "shr": " >> ", "and": " & ", "or": " | ", "xor": " ^ ", "lt": " < ", "le": " <= ", "eq": " == ",
+    "min": "tl.minimum({0}, {1})", "max": "tl.maximum({0}, {1})", "select": "tl.where({0}, {1}, {2})",
+}  # fmt: skip
+
+Axes = tuple[Axis, ...]
+
+
+def _shape(axes: Axes) -> str:
+    return str([axis.size for axis in axes])
+
+
+class _Triton(Listing):
+    always_named = ("fetch", "window")
+
+    def __init__(self, kernel: Kernel, plan: Plan) -> None:
+        super().__init__(kernel.body, kernel.labels)
+        self.kernel = kernel
+        # The interpreter truncates to bf16, and its `dot` is NumPy's, whose order of summing follows a row's place.
+        self.interpreted = plan.target.architecture == "interpreter"
+        self.interpretable = plan.target.architecture in ("interpreter", "")
+        nodes = list(walk(expressions(kernel.body)))
+        addressed = {one.attr for one in nodes if one.op == "fetch"} | {
+            t for t, writes in kernel.tensors.items() if writes
+        }
+        self.pointers = {one: self.namer.suffixed(one.name, "_ptr") for one in kernel.tensors if one in addressed}
+        windows = dict.fromkeys(self.window_of(one) for one in nodes if one.op == "window")
+        self.windows = {one: self.namer.suffixed(one.buffer, "_blocks") for one in windows}
+        self.parameters = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
+        self.lanes = {one: self.namer.local(f"along_{one.attr.name}") for one in nodes if one.op == "lane"}
+
+    @staticmethod
+    def window_of(value: Expr) -> Window:
+        return Window(value.attr.name, (value.args[2].attr.size, value.args[3].attr.size))
+
+    def expanded(self, value: Expr, axes: Axes) -> Text:
+        """`value`, ready to broadcast over these axes."""
+        text, own = self.text(value), axes_of(value)
+        if axes and not own and value.dtype == "bool" and self.interpretable:
+            # The interpreter turns a scalar truth into an integer when it broadcasts it.
+            return Text(f"(tl.full({[1] * len(axes)}, tl.cast({text.code}, tl.int32), tl.int32) != 0)")
+        if not own or own == axes:
+            return text
+        return Text(f"{text.within(ATOM)}[{', '.join(':' if axis in own else 'None' for axis in axes)}]")
+
+    def filled(self, value: Expr, axes: Axes) -> Text:
+        """`value` with just these axes."""
+        text, own = self.expanded(value, axes), axes_of(value)
+        if value.op == "const":
+            return Text(self.full(value, axes))
+        if own == axes:
+            return text
+        if own or (value.dtype == "bool" and self.interpretable):
+            return Text(f"tl.broadcast_to({text.code}, {_shape(axes)})")
+        return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[value.dtype]})")
+
+    def full(self, value: Expr, axes: Axes) -> str:
+        if value.dtype in ("f16", "bf16"):
+            return self.convert(self.full(const(value.attr, "f32"), axes), "f32", value.dtype)
+        return f"tl.full({_shape(axes)}, {_literal(value)}, {TYPES[value.dtype]})"
+
+    def convert(self, code: str, source: str, dtype: str) -> str:
+        if dtype == "i32" and (source in FLOATS or source == "i64"):
+            return f"deg_saturate({code})"
+        if self.interpreted and "bf16" in (source, dtype):
+            return f"deg_{'to' if dtype == 'bf16' else 'from'}_bf16({code})"
+        return f"tl.cast({code}, {TYPES[dtype]})"
+
+    def address(self, tensor: Tensor, offset: Expr, axes: Axes) -> str:
+        text = self.filled(offset, axes) if axes else self.text(offset)
+        if len(axes) == 2 and self.kernel.options.get("scalar"):
+            # Triton lays a tile out by its widest possible access, and now knows of none wider than an element.
+            text = Text(f"tl.multiple_of({text.code}, [1, 1])")
+        return spell(" + ", [Text(self.pointers[tensor]), text]).code
+
+    def fold(self, kind: str, value: Expr, axis: Axis) -> str:
+        """With the option `ordered`, a sum of floats has an order that does not depend on the tile's layout."""
+        axes, chains = axes_of(value, axis.lane), self.kernel.options.get("chains")
+        if not (self.kernel.options.get("ordered") and kind == "sum" and value.dtype in FLOATS):
+            return f"tl.{kind}({self.filled(value, axes).code}, {axes.index(axis)})"
+        if axes[0] is not axis:
+            return f"deg_sum_rows({self.filled(value, axes).code})"
+        if len(axes) == 1:
+            return f"deg_sum_neighbours({self.filled(value, axes).code})"
+        if value.op != "mul":
+            return f"deg_sum_halves({self.filled(value, axes).code})"
+        factors = ", ".join(self.filled(factor, axes).code for factor in value.args)
+        return f"deg_sum_halves(deg_chain(tl.join({factors}), None, {chains}))"
+
+    def expression(self, value: Expr) -> Text:
+        axes = axes_of(value)
+        match value.op, value.args:
+            case "const", _:
+                # Triton gives a bare literal another type if it is tiny, or if nothing beside it has its type.
+                bare = value.dtype == "i32" or (value.dtype == "f32" and not 0 < abs(value.attr) < 2**-126)
+                return Text(_literal(value), OTHER if value.attr < 0 else ATOM) if bare else Text(self.full(value, ()))
+            case "size" | "scalar", _:
+                name = self.parameters[host.name_of(value)]
+                return Text(f"({name} != 0)" if value.dtype == "bool" else name)
+            case "opaque", (source,):
+                return Text(f"deg_opaque({self.text(source).code})")
+            case "group", _:
+                return Text("tl.program_id(0)")
+            case "lane", _:
+                return Text(self.lanes[value])
+            case "convert", (source,):
+                return Text(self.convert(self.text(source).code, source.dtype, value.dtype))
+            case "fetch", _ if coarse := _without_repeats(value):
+                return self.repeated(*coarse, axes)
+            case "fetch", (offset, mask):
+                zero = 0.0 if value.dtype in FLOATS else 0
+                masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other={zero}"
+                return Text(f"tl.load({self.address(value.attr, offset, axes)}{masked})")
+            case "window", (row, column, *_):
+                return Text(
+                    f"{self.windows[self.window_of(value)]}.load([{self.text(row).code}, {self.text(column).code}])"
+                )
+            case "not", (test,) if test.op in ("lt", "eq") and test.args[0].dtype == "i32" and self.uses[test] == 1:
+                return spell(" >= " if test.op == "lt" else " != ", [self.expanded(arg, axes) for arg in test.args])
+            case "rem", (dividend, divisor) if _starts_on_a_multiple(dividend, divisor):
+                return self.text(apply("rem", axes[0].lane, divisor))
+            case "floordiv" | "mod", (dividend, divisor) if (
+                static(divisor) or 0
+            ) > 0 and divisor.multiple == divisor.attr:
+                operand = divisor.attr.bit_length() - 1 if value.op == "floordiv" else divisor.attr - 1
+                return spell(" >> " if value.op == "floordiv" else " & ", [self.text(dividend), Text(str(operand))])
+            case "div", (_, divisor) if (
+                value.dtype == "f32" and len(axes_of(divisor)) < len(axes) and not self.interpretable
+            ):
+                return spell("deg_divide({0}, {1})", [self.expanded(arg, axes) for arg in value.args])
+        form = OPERATIONS.get(f"{value.op}.{value.dtype}") or OPERATIONS[value.op]
+        return spell(form, [self.expanded(arg, axes) for arg in value.args])
+
+    def repeated(self, fetch: Expr, times: int, axes: Axes) -> Text:
+        """Each element of a fetch, that many times along the last axis."""
+        lane = axes_of(fetch)[-1].lane
+        self.lanes[lane] = self.namer.local(f"along_{lane.attr.name}")
+        code = self.text(fetch).code
+        if times == 2 and axes[-1].size >= 64:  # Triton keeps the load's layout through this, but not a broadcast
+            return Text(f"tl.interleave({code}, {code})")
+        wider = f"{code}[{':, ' * len(axes)}None], {[*(one.size for one in axes_of(fetch)), times]}"
+        return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
+
+    def operand(self, value: Expr, first: Axis, second: Axis) -> str:
+        axes = axes_of(value) if len(axes_of(value)) == 2 else axes_of(first.lane, second.lane)
+        code = self.filled(value, axes).code
+        if self.interpreted and value.dtype != "f32":
+            code = self.convert(code, value.dtype, DTYPES[value.dtype].computed_in)
+        return code if axes[0] is first else f"tl.trans({code})"
+
+    def instruction(self, one: Instruction) -> Line:
+        target, axes = one.target, one.target.attr.axes if one.target else axes_of(*one.args)
+        match one.kind, one.args:
+            case "let", (value,):
+                code = self.filled(value, axes).code
+                return Line("let", self.declare(target), [code])
+            case "set", (value,) if target:
+                return Line("let", self.text(target).code, [self.filled(value, axes).code])
+            case "fold", (value,):
+                code = self.fold(one.attr[0], value, one.attr[1])
+                return Line("let", self.declare(target), [code])
+            case "dot", (a, b, scale) if target:
+                args = [self.operand(a, axes[0], one.attr), self.operand(b, one.attr, axes[1])]
+                start = (
+                    self.text(target)
+                    if static(scale) == 1
+                    else spell(" * ", [self.text(target), self.expanded(scale, axes)])
+                )
+                if self.interpreted:
+                    return Line("let", self.text(target).code, [f"deg_dot({', '.join(args)}, {start.code})"])
+                return Line("dot", self.text(target).code, [*args, start.code], a.dtype)
+            case "put", (offset, value, mask):
+                stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
+                masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]
+                return Line("put", args=[self.address(one.attr, offset, axes), stored.code, *masks])
+            case "hint", (offset,):
+                return Line("hint", args=[self.address(one.attr, offset, axes)])
+            case "barrier", _:
+                return Line("barrier")
+        if one.kind == "for" and self.kernel.schedule == "scan" and one not in self.kernel.body:
+            self.lines += [Line("use", args=[self.text(end, True).code]) for end in one.args if not host.is_host(end)]
+        line = self.nested(one, [self.text(arg).code for arg in one.args])
+        if one.kind == "for":
+            line.args.append(str(one.attr.step))
+            if one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
+                line.args.append("flatten=True")
+        return line
+
+
+def _starts_on_a_multiple(count: Expr, divisor: Expr) -> bool:
+    """If so, the remainder is the lane's, which Triton knows for each register as it compiles."""
+    axes, size = axes_of(count), static(divisor)
+    if len(axes) != 1 or not size or count is axes[0].lane:
+        return False
+    start = count - axes[0].lane
+    return not axes_of(start) and start.low >= 0 and start.multiple % size == 0
+
+
+def _without_repeats(fetch: Expr) -> tuple[Expr, int] | None:
+    """For a fetch at `k // 2` or the like along its last axis: one of each element, and how often each is repeated.
+
+    Triton would load these one at a time. Packed weights and their scales are read so.
+    """
+    if not (axes := axes_of(fetch)):
+        return None
+    (offset, mask), last = fetch.args, axes[-1]
+    along = [term for term in terms(offset)[0] if last.lane in term.free] if offset.dtype == "i32" else []
+    if len(along) != 1 or along[0].op != "quot":
+        return None
+    start, times = along[0].args[0] - last.lane, static(along[0].args[1])
+    if not times or axes_of(start) or start.multiple % times or times >= last.size:
+        return None
+    lane = Axis(f"{last.name}_by_{times}", last.size // times, last.order).lane
+    fewer = {along[0]: apply("quot", start, times) + lane}
+    masks = {replace(mask, fewer | {last.lane: lane * times + place}) for place in (0, 1, times - 1)}
+    return (
+        (node("fetch", fetch.dtype, (replace(offset, fewer), *masks), fetch.attr), times) if len(masks) == 1 else None
+    )
+
+
+def _literal(value: Expr) -> str:
+    if value.dtype not in FLOATS:
+        return str(int(value.attr))
+    with np.errstate(over="ignore"):
+        number = value.attr if value.dtype == "f64" else np.float32(value.attr)
+    return str(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def render(kernel: Kernel, plan: Plan) -> TritonFunction:
+    kernel = load_early(turn_operands(kernel), hints=plan.target.architecture.startswith("sm_"))
+    listing = _Triton(kernel, plan)
+    lines = listing.block(kernel.body)
+    parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
+    name = identifier(kernel.name)
+    unaligned = [name for one, name in listing.pointers.items() if one.grain * DTYPES[one.dtype].size < VECTOR_BYTES]
+    overlap = plan.target.architecture == "sm_90"
+    function = template("triton/function.jinja").render(
+        name=name,
+        kernel=kernel,
+        lines=lines,
+        tensors=[*listing.pointers.values(), *listing.windows.values()],
+        unaligned=unaligned,
+        overlap=overlap,
+        parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
+        lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
+    )
+    helpers = set(re.findall(r"\bdeg_(\w+)\(", function))
+    source = template("triton/module.jinja").render(
+        program=plan.program, target=plan.target, helpers=helpers, function=function
+    )
+    # Left to fuse products into sums, two forms of one kernel might round differently. Some scans have one.
+    fuses = kernel.schedule == "scan" and not kernel.options.get("ordered")
+    warp = 64 if plan.target.architecture.startswith("gfx9") else 32
+    options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": fuses}
+    options |= {"launch_pdl": True} if overlap else {}
+    buffers = tuple((one.name, one.dtype) for one in listing.pointers)
+    return TritonFunction(name, source, buffers, tuple(listing.windows), parameters, options)

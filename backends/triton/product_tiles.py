@@ -1,0 +1,163 @@
+"""Tiles for products on Triton, by rule."""
+
+import dataclasses
+import itertools
+
+from deg.backends.tiles import Rules, clamp, log2, power_of_two
+from deg.backends.tuning import Numbers
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.ir.tile import Axis
+from deg.compiler.schedules.tiles import ContractShape, ContractTile
+
+_ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, None)
+_HOPPER_ROW_COUNTS = (16, 32, 64, *range(128, 4096 + 1, 128), None)  # one more row of tiles can add a whole wave
+
+_MOST_PRECOMPUTED = 2**27  # weights, which then take scratch memory
+
+LOADS, WINDOWS, RESIDENT = range(3)
+"""How a product gets its operands: by pointers, by Hopper's copy engine, or by that in workgroups that stay."""
+
+# (rows, columns, depth, warps, stages, form), each with the share of the H100's peak rate that it reaches.
+_MANY_ROWS: dict[Numbers, float] = {
+    (128, 256, 64, 8, 4, WINDOWS): 1.0,
+    (128, 128, 64, 4, 6, WINDOWS): 0.92,
+    (64, 128, 128, 4, 4, WINDOWS): 0.65,
+    (64, 64, 128, 4, 6, WINDOWS): 0.45,
+    (64, 32, 256, 4, 4, WINDOWS): 0.25,
+}
+# Two strips side by side, for sizes at which the others would leave much of the last wave empty.
+_ODD_WIDTHS: dict[Numbers, float] = {
+    (128, 384, 64, 8, 3, WINDOWS): 0.98,
+    (128, 320, 64, 8, 4, WINDOWS): 0.95,
+    (128, 192, 64, 4, 5, WINDOWS): 0.95,
+    (128, 160, 64, 4, 6, WINDOWS): 0.85,
+    (128, 96, 64, 4, 7, WINDOWS): 0.72,
+    (64, 96, 128, 4, 5, WINDOWS): 0.52,
+}
+# These wait on memory, so the first with enough workgroups is the best.
+_FEW_ROWS = (
+    (32, 64, 128, 4, 4, LOADS),
+    (32, 32, 256, 4, 6, LOADS),
+    (16, 64, 128, 4, 4, LOADS),
+    (16, 32, 256, 4, 8, LOADS),
+    (16, 16, 512, 2, 4, LOADS),
+)
+# For more workgroups than cores: two of these fit on one.
+_SHALLOWER: dict[Numbers, Numbers] = {
+    (32, 32, 256, 4, 6, LOADS): (32, 32, 256, 4, 3, LOADS),
+    (16, 32, 256, 4, 8, LOADS): (16, 32, 256, 4, 4, LOADS),
+}
+_ALSO_TRIED = (
+    (128, 256, 64, 8, 3, RESIDENT),
+    (128, 128, 64, 4, 5, RESIDENT),
+    (256, 128, 64, 8, 4, WINDOWS),
+    (128, 128, 64, 4, 3, WINDOWS),
+    (128, 64, 64, 4, 4, WINDOWS),
+    (64, 128, 64, 4, 3, LOADS),
+)
+
+
+def _typically_few(shape: ContractShape) -> bool:
+    return bool(shape.typical_rows and shape.typical_rows <= 64)
+
+
+class ProductTiles(Rules):
+    @property
+    def hopper(self) -> bool:
+        """Only there have tiles of different sizes been seen to give the same bits."""
+        return self.target.architecture == "sm_90"
+
+    def splits(self, shape: ContractShape) -> int:
+        splits = 1
+        if _typically_few(shape) and shape.columns and shape.depth:
+            # An operand that is computed stalls the pipeline, and only other workgroups can hide that.
+            wanted = self.target.cores * (0.9 if shape.direct else 6)
+            while splits < 16 and max(shape.columns // 32, 1) * splits < wanted and shape.depth % (splits * 1024) == 0:
+                splits *= 2
+        return splits
+
+    def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
+        """Each tile computes its operands anew, and cannot pipeline them. With many tiles a pass costs less."""
+        if not (self.hopper and shape.dtype != "f32" and shape.columns and shape.depth):
+            return False, None
+        # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
+        few = _typically_few(shape)
+        small = shape.columns * shape.depth * shape.products * shape.copies <= _MOST_PRECOMPUTED
+        return shape.columns >= 512, 128 if small and not few else None
+
+    def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
+        few = _typically_few(shape)
+        if shape.dtype == "f32":
+            small, large = (16, 32, 32, 2, 3, LOADS), (64, 64, 16, 4, 3, LOADS)
+            return self.fit(shape, {32: small if few or self.hopper else large, None: small if few else large})
+        tiles: dict[int | None, Numbers] = {}
+        odd = shape.products == 1 and shape.direct and self.copies_blocks(shape)
+        rates = _MANY_ROWS | (_ODD_WIDTHS if odd else {})
+        known = (*rates, *_FEW_ROWS, *_SHALLOWER.values(), *_ALSO_TRIED)
+        for most in _HOPPER_ROW_COUNTS if self.hopper else _ROW_COUNTS:
+            rows = most or 2**16
+            if not self.hopper:
+                by_rule: Numbers = (16, 32, 128, 4, 3, LOADS) if few else (64, 128, 64, 4, 3, LOADS)
+            elif shape.direct:
+                by_rule = self.hopper_tile(shape, rows, rates)
+            else:
+                # Triton orders the terms of a computed operand to suit the instruction, and small tiles use another.
+                by_rule = self.hopper_tile(shape, min(rows, 32) if few else max(rows, 64), rates)
+            others = [tile for tile in known if min(rows // 4, 64 if self.hopper else 128) <= tile[0] <= rows]
+            tiles[most] = self.choose(shape.key(most), by_rule, others) if shape.direct else by_rule
+        return self.fit(shape, tiles)
+
+    def copies_blocks(self, shape: ContractShape) -> bool:
+        """Whether the copy engine can fetch the operands."""
+        aligned = shape.plain and shape.dtype != "f32" and (shape.depth or 1) * DTYPES[shape.dtype].size % 16 == 0
+        return self.hopper and aligned and self.splits(shape) == 1
+
+    def hopper_tile(self, shape: ContractShape, rows: int, rates: dict[Numbers, float]) -> Numbers:
+        def groups(tile: Numbers) -> int:
+            return rows // tile[0] * -(-(shape.columns or 4096) * shape.products // tile[1]) * shape.copies
+
+        def time(tile: Numbers) -> float:
+            return -(-groups(tile) // self.target.cores) * tile[0] * tile[1] / rates[tile]
+
+        if rows >= 64:
+            tile = min((tile for tile in rates if tile[0] <= rows), key=time)
+            # Up to half of 64 rows are missing. That slows the copy engine, and a narrow tile does not hide it.
+            return (*tile[:5], LOADS) if rows == 64 and tile[1] <= 32 else tile
+        usable = [tile for tile in _FEW_ROWS if tile[0] <= rows]
+        tile = next((tile for tile in usable if groups(tile) >= self.target.cores * 0.7), usable[-1])
+        return _SHALLOWER.get(tile, tile) if groups(tile) > self.target.cores else tile
+
+    def fit(self, shape: ContractShape, by_rows: dict[int | None, Numbers]) -> tuple[ContractTile, ...]:
+        """Makes each tile once, in the order of the most rows that it is for."""
+        ranges = list(zip(itertools.pairwise([0, *by_rows]), by_rows.values(), strict=True))
+        last = {numbers: place for place, (_, numbers) in enumerate(ranges)}
+        tiles = []
+        for numbers, place in sorted(last.items(), key=lambda item: item[1]):
+            gaps: list[tuple[int, int]] = []
+            for (low, high), other in ranges[:place]:
+                if last[other] > place and low is not None and high:
+                    gaps.append((gaps.pop()[0] if gaps and gaps[-1][1] == low else low, high))
+            tiles.append(dataclasses.replace(self.shrunk(shape, numbers), most_rows=ranges[place][0][1], gaps=(*gaps,)))
+        return tuple(tiles)
+
+    def shrunk(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
+        """The tile, cut down to the problem and to shared memory."""
+        rows, columns, depth, warps, stages, form = numbers
+        columns = clamp(power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16))
+        depth = depth if shape.direct else min(depth, 128)
+        if shape.dtype == "i8":  # as many bytes, as far as the copy engine allows
+            depth = min(2 * depth, max(depth, 256))
+        depth = clamp(power_of_two(shape.depth or depth), 16, depth)
+        # Operands that are computed, such as dequantised weights, take room beside the pipeline's stages.
+        room = max(self.target.shared_bytes, 49152) * (1 if shape.direct else 0.5) - 1024
+        stage_bytes = (rows + columns) * shape.products * DTYPES[shape.dtype].size
+        while depth > 16 and 2 * stage_bytes * depth > room:
+            depth //= 2
+        stages = clamp(int(room // (stage_bytes * depth)), 2, stages if shape.direct else min(stages, 3))
+        windows = self.copies_blocks(shape) and depth <= 256 and form != LOADS
+        resident = self.target.cores if windows and form == RESIDENT else 0
+        strip = 1 << log2(columns)
+        axes = Axis("row", rows, 0), Axis("column", strip, 1), Axis("k", depth, 2)
+        more = Axis("more_column", columns - strip, 1) if columns > strip else None
+        options = {"flatten": True} if resident else {}
+        return ContractTile(None, *axes, 32 * warps, stages, 0, windows, resident, options, more)

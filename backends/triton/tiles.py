@@ -1,0 +1,105 @@
+"""Tiles for Triton, by rule."""
+
+from deg.backends.tiles import clamp, power_of_two
+from deg.backends.triton.product_tiles import ProductTiles
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.ir.facts import power_of_two_in
+from deg.compiler.ir.tile import Axis
+from deg.compiler.schedules.tiles import (
+    AttendShape,
+    AttendTile,
+    AttendTiles,
+    RowsShape,
+    RowsTile,
+    ScanShape,
+    ScanTile,
+)
+
+_LONGEST_ROW = 16384
+_SPLIT = 1280  # on an H100, forks of a prefix of 8192 then leave room for their own keys in one wave
+
+
+class TritonTiles(ProductTiles):
+    def rows(self, shape: RowsShape) -> RowsTile:
+        width = shape.width or 2048
+        if shape.urgent:
+            lanes = min(power_of_two(width), 128)
+            return RowsTile(Axis("row", 128 // lanes, 0), Axis("column", lanes, 3), 32)
+        if shape.down:
+            lanes = min(power_of_two(width), 64)
+            return RowsTile(Axis("row", min(4096 // lanes, 512), 0), Axis("column", lanes, 3), 256)
+        if shape.reduces:
+            lanes = power_of_two(width) if width <= _LONGEST_ROW else 4096
+            elements, warps = max(lanes, 2048), clamp(lanes // 512, 4, 16)
+        else:
+            lanes = power_of_two(width) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
+            elements, warps = 4096 if lanes == 256 else 1024, 4
+        return RowsTile(Axis("row", clamp(elements // lanes, 1, 512), 0), Axis("column", lanes, 3), 32 * warps)
+
+    def attend(self, shape: AttendShape) -> AttendTiles:
+        half = shape.dtype != "f32"
+        depths = [clamp(power_of_two(depth or 64), 16, 512 if half else 64) for depth in shape.depths]
+        width, element = max(power_of_two(shape.width or 64), 16), DTYPES[shape.dtype].size
+        room = max(self.target.shared_bytes, 49152) - 2048
+
+        def fits(rows: int, columns: int, stages: int) -> bool:
+            weights = 0 if self.hopper and half else rows * keys
+            return (rows * sum(depths) + stages * keys * (sum(depths) + columns) + weights) * element <= room
+
+        rows, keys = (64, 64) if half else (16, 32)
+        while not fits(rows, min(width, 256), 2) and max(keys, rows, *depths) > 16:
+            if keys > 16 or rows > 16:
+                rows, keys = (rows, keys // 2) if keys > 16 else (rows // 2, keys)
+            elif width > max(depths):
+                width //= 2
+            else:
+                depths = [min(depth, max(depths) // 2) for depth in depths]
+
+        varies = self.hopper and half and rows == 64
+
+        def tile(rows: int, stages: int, widest: int = 128) -> AttendTile:
+            columns = min(width, widest)
+            while columns > 128 and not fits(rows, columns, 2):
+                columns //= 2
+            while stages > 1 and not fits(rows, columns, stages):
+                stages -= 1
+            axes = Axis("query", rows, 0), Axis("key", keys, 1), tuple(Axis("d", depth, 2) for depth in depths)
+            # Triton shares the stages out between reading an address and reading from it.
+            stages = 2 * stages - 1 if shape.gathers and self.hopper else stages
+            if not varies:
+                # A warp to every 16 rows keeps a row's sum within one warp, and so in one order.
+                return AttendTile(*axes, Axis("column", columns, 3), 2 * rows if half else 128, stages, True)
+            threads = 256 if rows > 64 and max(sum(depths), columns) > 64 else 128
+            options = {"ordered": True}
+            return AttendTile(
+                *axes, Axis("column", columns, 3), threads, stages, True, frugal=rows >= 64, options=options
+            )
+
+        if not varies:
+            return AttendTiles(_SPLIT, ((None, tile(rows, 2)),), tile(rows, 2), 4)
+        offered = [(count, stages) for count in (128, 64) for stages in (3, 2, 4) if fits(count, min(width, 128), 2)]
+        # With 256 columns, the merged total is spilled between chunks. That costs less than taking the scores twice.
+        count, stages = self.choose(shape.key("serial"), offered[0], offered)
+        serial = tile(count, stages, 256)
+        (stages,) = self.choose(shape.key("parallel"), (3,), [(2,), (4,)])
+        many = tile(64, stages, 256)
+        # Triton orders the terms of a computed operand to suit the instruction, and 16 rows use another.
+        few = ((16, tile(16, stages, 512)),) if shape.direct else ()
+        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12)
+
+    def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]:
+        inner = power_of_two(shape.inner)
+        columns = min(power_of_two(shape.columns or 32), clamp(4096 // inner, 2, 32))
+        orders = (1, 0) if shape.inner_last else (0, 1)
+        axis = Axis("inner", inner, orders[0])
+        # One warp, so that a step has no barrier to wait at.
+        if shape.inner_last or inner < 32 or columns < 16 or self.target.architecture == "interpreter":
+            return (ScanTile(axis, Axis("column", columns, orders[1]), 32),)
+        # A thread holds four columns, or one where a few long rows would otherwise leave schedulers without a warp.
+        # Two chains of products a thread measured fastest.
+        order = {"ordered": True, "chains": 256 // columns}
+        narrow = {"scalar": True, "hinted": 4} | order  # its steps are shorter, so it looks further ahead
+        return (
+            ScanTile(axis, Axis("column", columns // 4, 1), 32, 8 * self.target.cores, narrow),
+            ScanTile(axis, Axis("column", columns, 1), 32, None, {"reads_last_again": True} | order),
+        )

@@ -1,0 +1,123 @@
+"""Reads `@case` decorators."""
+
+import ast
+from typing import Any
+
+import numpy as np
+
+from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES
+from deg.compiler.front.source import suggest
+from deg.compiler.front.spec import Case, Spec
+from deg.compiler.front.translate import Translator
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import static
+from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.compiler.ir.program import Variant
+
+
+def variant_of(spec: Spec, case: Case) -> Variant:
+    """The variant that runs a case on dense tensors, with every optional tensor present."""
+    sizes = tuple((name, case.sizes[name]) for name in spec.dimensions if name not in spec.run_time)
+    return Variant(sizes, tuple(sorted(case.types.items())))
+
+
+def scalar_values(spec: Spec, values: host.Values) -> dict[str, Any]:
+    """Adds the defaults of the scalars that `values` lacks, as far as the dimensions in it allow."""
+    found = dict(values)
+    for name, parameter in spec.parameters.items():
+        wanted = parameter.kind == "scalar" and name not in found
+        if (
+            wanted
+            and parameter.default
+            and all(host.name_of(leaf) in found for leaf in host.inputs([parameter.default]))
+        ):
+            found[name] = host.evaluate(parameter.default, found)
+    return found
+
+
+def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
+    fail = spec.source.error
+    if not isinstance(decorator, ast.Call) or decorator.args or not all(option.arg for option in decorator.keywords):
+        raise fail(decorator, "a case names its values", "Write `@case(R=5, C=96, T=f16)`.")
+    sizes: dict[str, int] = {}
+    types = {name: one.default_text for name, one in spec.parameters.items() if one.kind == "dtype" and one.optional}
+    scalars, tensors, tolerance = {}, {}, None
+    for option in decorator.keywords:
+        name = option.arg or ""
+        parameter = spec.parameters.get(name)
+        if name in spec.dimensions:
+            sizes[name] = _literal(spec, option.value, "i32")
+            if not 0 <= sizes[name] <= LARGEST_SIZE:
+                raise fail(option.value, "this is not a size", f"Give a whole number from 0 to {LARGEST_SIZE}.")
+        elif name in spec.type_variables or (parameter and parameter.kind == "dtype"):
+            typed = any(other.is_tensor and other.type == name for other in spec.parameters.values())
+            allowed = [one for one in NAMED_TYPES if one != "f64" or not typed] if parameter else OPEN_TYPES
+            types[name] = spec.source.quote(option.value).strip("\"'")
+            if types[name] not in allowed:
+                raise fail(option.value, f"`{name}` cannot be this", f"Choose from {', '.join(allowed)}.")
+        elif parameter and parameter.kind == "scalar":
+            scalars[name] = _literal(spec, option.value, parameter.type)
+        elif parameter and parameter.kind != "out":
+            tensors[name] = _nested(spec, option.value, parameter.type if parameter.type in DTYPES else "f32")
+        elif name == "tolerance":
+            tolerance = float(_literal(spec, option.value, "f32"))
+            if not tolerance >= 0:
+                raise fail(option.value, "a tolerance is a relative error", "Give a number from 0 up, such as 1e-3.")
+        else:
+            known = [*spec.dimensions, *spec.type_variables, *spec.parameters, "tolerance"]
+            mend = suggest(name, known, "Name a dimension, a type, a scalar or an input.")
+            raise fail(option, f"a case cannot set `{name}`", mend)
+    sizes = _all_sizes(spec, decorator, sizes | scalars, tensors)
+    for name, parameter in spec.parameters.items():
+        if not parameter.is_tensor and not parameter.optional and name not in scalars | types:
+            raise fail(decorator, f"the case does not give `{name}`", f"Add `{name}=...`.")
+    unset = [name for name in spec.type_variables if name not in types]
+    choices = OPEN_TYPES if unset else OPEN_TYPES[:1]
+    return [Case(sizes, types | dict.fromkeys(unset, dtype), scalars, tensors, tolerance) for dtype in choices]
+
+
+def _literal(spec: Spec, syntax: ast.expr, dtype: str) -> Any:
+    value = static(Translator(spec.source).number(syntax, spec.shared))
+    limits = DTYPES[dtype].limits or (0, 1)
+    if value is None or (dtype not in FLOATS and (isinstance(value, float) or not limits[0] <= value <= limits[1])):
+        raise spec.source.error(syntax, f"this is not a value of type {dtype}", "Give a plain number that fits it.")
+    return value
+
+
+def _nested(spec: Spec, syntax: ast.expr, dtype: str) -> Any:
+    if not isinstance(syntax, ast.List | ast.Tuple):
+        return _literal(spec, syntax, dtype)
+    items = [_nested(spec, item, dtype) for item in syntax.elts]
+    if len({_shape(item) for item in items}) > 1:
+        raise spec.source.error(syntax, "these rows differ in length", "Make the list rectangular.")
+    return items
+
+
+def _shape(values: Any) -> tuple[int, ...]:
+    return (len(values), *(_shape(values[0]) if values else ())) if isinstance(values, list) else ()
+
+
+def _all_sizes(spec: Spec, decorator: ast.Call, given: dict[str, Any], tensors: dict[str, Any]) -> dict[str, int]:
+    fail = spec.source.error
+    places = {option.arg: option.value for option in decorator.keywords}
+    equations = []
+    for name, values in tensors.items():
+        parameter, shape = spec.parameters[name], _shape(values)
+        if parameter.leading and (lead := len(shape) - len(parameter.shape) + 1) >= 0:
+            shape = (int(np.prod(shape[:lead])), *shape[lead:])
+        if len(shape) != len(parameter.shape):
+            what = f"`{name}` has the shape [{', '.join(parameter.shape_text)}]"
+            raise fail(places[name], what, f"Nest the list {len(parameter.shape)} deep.")
+        equations += [(name, extent, actual) for extent, actual in zip(parameter.shape, shape, strict=True)]
+    values = scalar_values(spec, host.solve([equation[1:] for equation in equations], scalar_values(spec, given)))
+    shapes = [extent for parameter in spec.parameters.values() for extent in parameter.shape]
+    for name in [*spec.dimensions, *map(host.name_of, host.inputs(shapes))]:
+        if name not in values:
+            raise fail(decorator, f"the case does not give `{name}`", f"Add `{name}=...`.")
+    for name, extent, actual in equations:
+        if (expected := host.evaluate(extent, values)) != actual:
+            what = f"`{name}` has an axis of {actual} where the case's sizes make it {expected}"
+            raise fail(places[name], what, "Change the list or the sizes.")
+    if any(host.evaluate(extent, values) < 0 for extent in shapes):
+        raise fail(decorator, "these sizes make a dimension negative", "Give larger ones.")
+    return {name: values[name] for name in spec.dimensions}

@@ -1,0 +1,363 @@
+"""Turns the statements of a kernel into the index IR, for one variant."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from deg.compiler.dtypes import NAMED_TYPES, TENSOR_TYPES
+from deg.compiler.errors import ArgumentError
+from deg.compiler.front.coverage import ensure_covered, ensure_stored, trial_sizes
+from deg.compiler.front.functions import BINARY, cast, truth
+from deg.compiler.front.helpers import helper_of
+from deg.compiler.front.source import suggest
+from deg.compiler.front.spec import Parameter, Spec
+from deg.compiler.front.translate import (
+    Indexed,
+    Scope,
+    Translator,
+    Type,
+    bare_index,
+    items_of,
+    without_docstring,
+)
+from deg.compiler.front.usage import assigned, gathered_rows, needed, new_names
+from deg.compiler.ir import host
+from deg.compiler.ir.algebra import all_of, apply, convert, select, widen
+from deg.compiler.ir.expr import Expr, const, deep_recursion, node, replace, size
+from deg.compiler.ir.program import (
+    Domain,
+    Loop,
+    Program,
+    Statement,
+    Store,
+    Tensor,
+    Variant,
+    copy_store,
+    stores_in,
+    whole_domain,
+)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Where a statement stands."""
+
+    scope: Scope
+    body: list[Statement] = field(default_factory=list)
+    guards: tuple[tuple[ast.expr, bool, Scope], ...] = ()
+    """The tests of the enclosing `if`s, each with the outcome needed and the scope that it stands in."""
+
+
+def elaborate(spec: Spec, variant: Variant) -> Program:
+    """Dimensions that `variant` leaves out stay run-time values, and types take their defaults."""
+    with deep_recursion():
+        return _Elaborator(spec, variant).program()
+
+
+def _stored(value: Expr, dtype: str) -> Expr:
+    return convert(cast(value, "u4"), "u8") if dtype == "u4" else convert(value, dtype)
+
+
+class _Elaborator(Translator):
+    def __init__(self, spec: Spec, variant: Variant) -> None:
+        super().__init__(spec.source)
+        self.spec, self.variant = spec, variant
+        self.types = dict.fromkeys(spec.type_variables, "f32")
+        self.types |= {name: one.default_text or "f32" for name, one in spec.parameters.items() if one.kind == "dtype"}
+        self.types |= dict(variant.types)
+        self.sizes = {size(name): size(name, 8) for name in variant.even}
+        self.sizes |= {size(name): const(value) for name, value in variant.sizes}
+        self.tensors: dict[str, Tensor] = {}
+        self.targets: dict[str, tuple[Tensor, str]] = {}
+        """What a store to each name writes, and the type that it converts to. For a state, its newest version."""
+        self.extents: dict[str, tuple[Expr, ...]] = {}
+        """Each argument's shape as declared, which the input that it reuses may spell otherwise."""
+        self.asserts: list[tuple[Expr, str]] = []
+        self.versions = 0
+
+    def program(self) -> Program:
+        spec, variant = self.spec, self.variant
+        block = _Block(spec.shared.new_child())
+        block.scope.update({name: self.sizes.get(size(name), size(name)) for name in spec.dimensions})
+        block.scope.update({name: Type(dtype) for name, dtype in self.types.items()})
+        closing: list[Statement] = []
+        for parameter in spec.parameters.values():
+            if parameter.is_tensor:
+                closing += self.declare(parameter, block)
+            elif parameter.kind == "scalar":
+                block.scope[parameter.name] = node("scalar", parameter.type, (), parameter.name)
+        self.statements(without_docstring(spec.syntax.body), block)
+        trials = []
+        if variant == Variant():  # the spec is being checked
+            ensure_stored(spec)
+            trials = trial_sizes(spec, self.asserts)
+        for name, parameter in spec.parameters.items():
+            if parameter.kind == "out" and name not in variant.absent:
+                block.body[:0] = ensure_covered(spec, parameter, self.targets[name][0], block.body, trials)
+        dropped = {self.targets[name][0] for name in variant.absent if name in self.targets}
+        body = needed([*block.body, *closing], dropped)
+        reused = {spec.parameters[name].reuses for name in variant.aliased}
+        trusted = gathered_rows(body, reused) if reused else frozenset()
+        return Program(
+            spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, trusted, spec.text,
+        )  # fmt: skip
+
+    def declare(self, parameter: Parameter, block: _Block) -> list[Store]:
+        """Brings a tensor argument into scope. Returns the stores that must end the kernel."""
+        name, variant = parameter.name, self.variant
+        dtype = self.types.get(parameter.type, parameter.type)
+        if dtype not in TENSOR_TYPES:
+            raise ArgumentError(f"`{parameter.type}` is the type of `{name}`, and a tensor cannot be {dtype}")
+        extents = self.extents[name] = tuple(replace(extent, self.sizes) for extent in parameter.shape)
+        shape = (*extents[:-1], (extents[-1] + 1) // 2) if dtype == "u4" else extents
+        stored = "u8" if dtype == "u4" else "i64" if name in variant.int64 else dtype
+        if name in variant.aliased and parameter.reuses:
+            tensor = self.tensors[parameter.reuses]
+        else:
+            reused = any(self.spec.parameters[other].reuses == name for other in variant.aliased)
+            fill = None
+            if name in variant.absent and parameter.default is not None:
+                fill = _stored(replace(parameter.default, self.sizes), dtype)
+                fill = convert(convert(fill, "i32") * 17, "u8") if dtype == "u4" else fill
+            tensor = Tensor(name, stored, shape, "inout" if reused else parameter.kind, name in variant.strided, fill)
+            if name not in variant.absent:
+                self.tensors[name] = tensor
+
+        def read_nibble(at: Sequence[Expr]) -> Expr:
+            nibble = apply("shr", tensor.read([*at[:-1], at[-1] // 2]), at[-1] % 2 * 4) & 15
+            return nibble if extents[-1].multiple > 1 else select(at[-1] < extents[-1], nibble, 0)
+
+        read = read_nibble if dtype == "u4" else tensor.read
+        block.scope[name] = Indexed(extents, None if parameter.kind == "out" else read)
+        if not parameter.is_written:
+            return []
+        if dtype != "u4" or name in variant.absent:
+            self.targets[name] = tensor if dtype != "u4" else Tensor(name, "u8", extents, "out"), dtype
+            return []
+        # Two values share a byte, so stores go to a tensor with a byte each, which is packed at the end.
+        loose = Tensor(f"{name}.loose", "u8", extents, "scratch")
+        self.targets[name] = loose, dtype
+        if parameter.kind == "inout":
+            domain = whole_domain(loose)
+            block.body.append(Store(loose, tuple(domain), convert(read_nibble(list(domain)), "u8"), domain))
+        domain = whole_domain(tensor)
+        *rows, column = domain
+        byte = loose.read([*rows, column * 2]) + loose.read([*rows, column * 2 + 1]) * 16
+        return [Store(tensor, tuple(domain), convert(byte, "u8"), domain, text=f"{name}, two values a byte")]
+
+    def statements(self, lines: list[ast.stmt], block: _Block) -> None:
+        for line in lines:
+            self.spans.clear()
+            self.statement(line, block)
+
+    def statement(self, line: ast.stmt, block: _Block) -> None:
+        scope = block.scope
+        match line:
+            case ast.Assign([ast.Name(name) as target], value):
+                self.claim(target, name, scope)
+                scope[name] = named = self.value(value, scope)
+                if isinstance(named, Expr):
+                    self.labels.setdefault(named, name)
+            case ast.Assign([ast.Subscript(ast.Name(name)) as target], value) if name not in self.targets:
+                self.define(name, target, value, scope)
+            case ast.Assign([ast.Subscript() as target], value):
+                self.store(line, [target], value, block)
+            case ast.Assign([ast.Tuple([ast.Subscript() as first, ast.Subscript() as second])], value):
+                self.store(line, [first, second], value, block)
+            case ast.AugAssign(ast.Subscript() as target, ast.Add() | ast.Sub() | ast.Mult(), value):
+                self.store(line, [target], value, block)
+            case ast.AnnAssign(ast.Name(name), ast.Call(ast.Name("state"), [ast.Subscript() as form], []), None):
+                self.claim(line.target, name, scope)
+                self.declare_state(name, form, block)
+            case ast.AnnAssign():
+                raise self.fail(line, "only a state is declared with a type", "Write `s: state(f32[B, D])`.")
+            case ast.Assert(test, message):
+                if message and not isinstance(message, ast.Constant | ast.JoinedStr):
+                    raise self.fail(message, "an assert's message is a string", "Put it in quotes, or remove it.")
+                condition = truth(self.number(test, scope))
+                if not host.is_host(condition) or block.guards:
+                    mend = "Test dimensions and scalars only, outside any `if`."
+                    raise self.fail(line, "an assert is checked before the kernel runs", mend)
+                reason = f" ({self.source.quote(message)})" if message else ""
+                self.asserts.append((condition, self.source.quote(test) + reason))
+            case ast.If(test, body, orelse):
+                for outcome, lines in ((True, body), (False, orelse)):
+                    inner = _Block(scope.new_child(), block.body, (*block.guards, (test, outcome, self.frozen(scope))))
+                    self.statements(lines, inner)
+                    self.leave(inner, scope)
+                    if lines and not assigned(lines, self.targets):
+                        raise self.fail(test, "this `if` guards no store", "To choose a value, write `a if c else b`.")
+            case ast.For(ast.Name(name), _, _, []):
+                self.loop(line, name, block)
+            case ast.FunctionDef(name):
+                self.claim(line, name, scope)
+                scope[name] = helper_of(self, line, self.frozen(scope))
+            case _:
+                mend = "A body holds constants, asserts, definitions, stores, `if`, states and `for`."
+                raise self.fail(line, "this kind of statement is not in the language", mend)
+
+    def frozen(self, scope: Scope) -> Scope:
+        """The names as they are now, whatever happens to a state later."""
+        return scope.new_child({name: scope[name] for name in self.targets})
+
+    def claim(self, where: ast.AST, name: str, scope: Scope) -> None:
+        if name in self.spec.parameters and name not in self.targets:
+            mend = "Make it `inout(...)` to store to it, or choose another name."
+            raise self.fail(where, f"`{name}` is an input, which cannot be assigned", mend)
+        if name in self.targets:
+            raise self.fail(where, f"`{name}` is a tensor", f"Store to its elements: `{name}[...] = ...`.")
+        if any(name in names for names in scope.maps[: -len(self.spec.shared.maps)]):
+            raise self.fail(where, f"`{name}` is already defined", "Choose another name.")
+
+    def define(self, name: str, target: ast.Subscript, value: ast.expr, scope: Scope) -> None:
+        self.claim(target.value, name, scope)
+        names: list[str] = []
+        for item in items_of(target):
+            if not isinstance(item, ast.Name) or item.id in names:
+                mend = suggest(name, self.targets, "Only a store to an output may have other subscripts.")
+                raise self.fail(item, f"this defines `{name}`, so its subscripts must be distinct names", mend)
+            names.append(item.id)
+        with self.indices(names, scope) as (formals, inner):
+            body = self.number(value, inner)
+
+        def read(actuals: Sequence[Expr]) -> Expr:
+            result = self.substitute(body, formals, actuals)
+            self.labels.setdefault(result, name)
+            return result
+
+        scope[name] = Indexed(tuple(self.spans.get(formal) for formal in formals), read)
+
+    def store(self, line: ast.stmt, targets: list[ast.Subscript], value: ast.expr, block: _Block) -> None:
+        names = [self.source.quote(target.value) for target in targets]
+        for name, target in zip(names, targets, strict=True):
+            if name not in self.targets:
+                mend = suggest(name, self.targets, "Declare it with `out(...)`, `inout(...)` or `state(...)`.")
+                raise self.fail(target.value, f"`{name}` is not an output or a state", mend)
+        mentioned = [new_names(target.slice, block.scope) for target in targets]
+        spelt = {name: where for found in mentioned for name, where in found.items()}
+        with self.indices(list(spelt), block.scope) as (indices, scope):
+            bound = dict(zip(spelt, indices, strict=True))
+            places = [self.place(target, name, scope) for name, target in zip(names, targets, strict=True)]
+            values = self.stored_values(line, targets, value, scope)
+            tests = [(truth(self.number(test, at.new_child(scope.maps[0]))), want) for test, want, at in block.guards]
+        guard = all_of(test if want else ~test for test, want in tests)
+        spans = self.spans | places[-1][1] | places[0][1]
+        for name, target, own, (at, bare), result in zip(names, targets, mentioned, places, values, strict=True):
+            if rangeless := [word for word in own if bound[word] not in spans]:
+                word = max(rangeless, key=len)  # a long name is more likely a misspelt value than an index
+                mend = suggest(word, block.scope, "Use it alone as a subscript of some tensor.")
+                raise self.fail(own[word], f"the range of `{word}` is not known", mend)
+            domain = {bound[word]: bare.get(bound[word], spans[bound[word]]) for word in own}
+            for word in spelt:
+                if word not in own and bound[word] in result.free | guard.free:
+                    raise self.fail(target, f"this value varies with `{word}`", f"Add `{word}` to its subscripts.")
+            # The index that runs along memory goes last.
+            order = {one: axis for axis, subscript in enumerate(at) for one in subscript.free}
+            domain = dict(sorted(domain.items(), key=lambda item: order.get(item[0], -1)))
+            tensor, dtype = self.targets[name]
+            if tensor.role == "state":
+                at, domain = self.whole_state(target, tensor, at, domain)
+                result, guard = select(guard, widen(_stored(result, dtype)), tensor.read(at)), const(True)
+                tensor = self.new_version(name, tensor, block.scope)
+            result = convert(_stored(result, dtype), tensor.dtype)
+            if result is not node("load", tensor.dtype, at, tensor) or self.written(tensor, block):
+                block.body.append(Store(tensor, at, result, domain, guard, self.source.quote(line)))
+
+    def place(self, target: ast.Subscript, name: str, scope: Scope) -> tuple[tuple[Expr, ...], Domain]:
+        """A store's subscripts, and the dimension that each index among them first subscripts bare."""
+        shape, bare = self.extents.get(name, self.targets[name][0].shape), {}
+        items = self.subscripts(target, len(shape))
+        for item, extent in zip(items, shape, strict=True):
+            if isinstance(item, ast.Slice):
+                raise self.fail(item, "a store has no slices", "Name the axis with an index, on both sides.")
+            if (index := bare_index(item, scope)) and index not in bare:
+                bare[index] = extent
+        return tuple(self.integer(item, scope, "a subscript") for item in items), bare
+
+    def whole_state(
+        self, target: ast.Subscript, state: Tensor, at: tuple[Expr, ...], domain: Domain
+    ) -> tuple[tuple[Expr, ...], Domain]:
+        """The subscripts and domain of an update. An axis of 1 may be written as `0`."""
+        whole = {}
+        for subscript, (spare, extent) in zip(at, whole_domain(state).items(), strict=True):
+            single = subscript is const(0) and extent is const(1)
+            if not single and (domain.get(subscript) is not extent or subscript in whole):
+                raise self.fail(target, "a state is updated all at once", "Give each axis a new index of its own.")
+            whole[spare if single else subscript] = extent
+        return tuple(whole), whole
+
+    def written(self, tensor: Tensor, block: _Block) -> bool:
+        """Whether a copy of `tensor` onto itself could undo an earlier store."""
+        return bool(self.live) or any(store.tensor is tensor for store in stores_in(block.body))
+
+    def stored_values(self, line: ast.stmt, targets: list[ast.Subscript], value: ast.expr, scope: Scope) -> list[Expr]:
+        if len(targets) == 2:
+            mean = None if isinstance(value, ast.Tuple) else self.number(value, scope)
+            if mean is None or mean not in self.log_sums:
+                raise self.fail(value, "only `attend` gives two values", "Write one store a line.")
+            return [mean, self.log_sums[mean]]
+        if isinstance(line, ast.AugAssign):
+            if self.targets[self.source.quote(targets[0].value)][0].role != "state":
+                mend = "Write `y[...] = y[...] + ...` for an `inout`; to add many values, use `sum`."
+                raise self.fail(line, "`+=`, `-=` and `*=` update a state only", mend)
+            return [BINARY[type(line.op)](self.number(targets[0], scope), self.number(value, scope))]
+        return [self.number(value, scope)]
+
+    def declare_state(self, name: str, form: ast.Subscript, block: _Block) -> None:
+        dtype = self.value(form.value, block.scope)
+        if not isinstance(dtype, Type) or dtype.name not in NAMED_TYPES:
+            raise self.fail(form.value, "this is not a type", "Write `s: state(f32[B, D])`.")
+        items = [item.value if isinstance(item, ast.Starred) else item for item in items_of(form)]
+        shape = tuple(self.integer(item, block.scope, "a dimension") for item in items)
+        if not shape or not all(host.is_host(extent) for extent in shape):
+            raise self.fail(form, "a state's shape is made of dimensions", "Write `s: state(f32[B, D])`.")
+        model = Tensor(name, "u8" if dtype.name == "u4" else dtype.name, shape, "state")
+        self.targets[name] = model, dtype.name
+        tensor = self.new_version(name, model, block.scope)
+        domain = whole_domain(tensor)
+        block.body.append(Store(tensor, tuple(domain), const(0, tensor.dtype), domain, text=f"{name} = 0"))
+
+    def new_version(self, name: str, model: Tensor, scope: Scope) -> Tensor:
+        self.versions += 1
+        return self.show(name, Tensor(f"{name}.{self.versions}", model.dtype, model.shape, "state"), scope)
+
+    def show(self, name: str, version: Tensor, scope: Scope) -> Tensor:
+        self.targets[name] = version, self.targets[name][1]
+        scope[name] = Indexed(version.shape, version.read)
+        return version
+
+    def leave(self, inner: _Block, scope: Scope) -> None:
+        """Ends a block: its own states go, and the others keep their newest versions."""
+        for name, (tensor, _) in list(self.targets.items()):
+            if tensor.role == "state" and name in inner.scope.maps[0]:
+                if isinstance(scope.get(name), Indexed):
+                    self.show(name, tensor, scope)
+                else:
+                    del self.targets[name]
+
+    def loop(self, line: ast.For, name: str, block: _Block) -> None:
+        low, high = self.bounds(line.iter, block.scope)
+        if not host.is_host(high - low):
+            mend = "Loop over a dimension, and guard the steps with `if t < length[b]:`."
+            raise self.fail(line.iter, "the length of a loop cannot depend on tensors or indices", mend)
+        self.claim(line.target, name, block.scope)
+        updated = dict.fromkeys(self.source.quote(target.value) for target in assigned(line.body, self.targets))
+        carried = {}
+        for state in updated:
+            if (before := self.targets[state][0]).role == "state":
+                carried[state] = self.new_version(state, before, block.scope)
+                block.body.append(copy_store(before, carried[state]))
+        with self.indices([name], block.scope) as ((step,), scope):
+            scope[name] = step + low
+            inner = _Block(scope, [], block.guards)
+            self.statements(line.body, inner)
+        if not updated:
+            mend = "A definition needs no loop. Store to an output, or update a state."
+            first = next((one.value for one in assigned(line.body, None)), None)
+            mend = suggest(self.source.quote(first), self.targets, mend) if first else mend
+            raise self.fail(first or line, "this loop stores nothing", mend)
+        inner.body.extend(copy_store(self.targets[state][0], version) for state, version in carried.items())
+        self.leave(inner, block.scope)
+        for state, version in carried.items():
+            self.show(state, version, block.scope)
+        block.body.append(Loop(step, high - low, tuple(inner.body), f"for {name} in {self.source.quote(line.iter)}:"))

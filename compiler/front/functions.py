@@ -1,0 +1,97 @@
+"""The language's operators and functions, in terms of the IR's operations."""
+
+import ast
+from collections.abc import Callable
+from functools import partial
+
+from deg.compiler.dtypes import FLOATS
+from deg.compiler.ir.algebra import apply, convert, equal, maximum, minimum, select, widen
+from deg.compiler.ir.expr import Expr, const, static
+from deg.compiler.ir.operations import UNARY_FLOAT
+
+
+def number(value: Expr) -> Expr:
+    return convert(value, "i32") if value.dtype == "bool" else value
+
+
+def real(value: Expr) -> Expr:
+    return value if value.dtype in FLOATS else convert(value, "f32")
+
+
+def truth(value: Expr) -> Expr:
+    return convert(value, "bool")
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    """A type used as a function: rounds or saturates, and gives a value to compute on."""
+    if dtype == "u4":
+        return minimum(maximum(convert(value, "i32"), 0), 15)
+    rounded = widen(convert(value, dtype))
+    return apply("round32", rounded) if dtype == "f32" and rounded.op != "load" else rounded
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    return apply("floor", apply("div", a, b)) if {a.dtype, b.dtype} & {*FLOATS} else a // b
+
+
+def _modulo(a: Expr, b: Expr) -> Expr:
+    return a - _floor_divide(a, b) * b if {a.dtype, b.dtype} & {*FLOATS} else a % b
+
+
+def _shift(op: str, a: Expr, count: Expr) -> Expr:
+    """A count outside 0 to 31 shifts every bit out."""
+    a, count = number(a), number(count)
+    within = (count >= 0) & (count < 32)
+    shifted = apply(op, a, select(within, count, 31))
+    return shifted if op == "shr" else select(within, shifted, 0)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    base, exponent = number(base), number(exponent)
+    known = static(exponent)
+    if known is None and base.dtype == exponent.dtype == "i32":
+        result = const(1)
+        for bit in range(31):
+            result, base = select(equal(exponent & (1 << bit), 0), result, result * base), base * base
+        return select(exponent < 0, 0, result)
+    if known in (0.5, -0.5):
+        return apply("sqrt" if known > 0 else "rsqrt", base)
+    if known is None or not float(known).is_integer() or abs(known) >= 2**31:
+        return apply("pow", base, exponent)
+    if known < 0:
+        return apply("div", 1, _power(real(base), const(-known)))
+    base = real(base) if exponent.dtype in FLOATS else base
+    result = const(1, base.dtype)
+    for digit in f"{int(known):b}":
+        result = result * result * base if digit == "1" else result * result
+    return result
+
+
+BINARY: dict[type[ast.AST], Callable[[Expr, Expr], Expr]] = {
+    ast.Add: partial(apply, "add"),
+    ast.Sub: partial(apply, "sub"),
+    ast.Mult: partial(apply, "mul"),
+    ast.Div: partial(apply, "div"),
+    ast.FloorDiv: _floor_divide,
+    ast.Mod: _modulo,
+    ast.Pow: _power,
+    ast.LShift: partial(_shift, "shl"),
+    ast.RShift: partial(_shift, "shr"),
+    ast.BitAnd: partial(apply, "and"),
+    ast.BitOr: partial(apply, "or"),
+    ast.BitXor: partial(apply, "xor"),
+    ast.Lt: lambda a, b: a < b,
+    ast.LtE: lambda a, b: a <= b,
+    ast.Gt: lambda a, b: a > b,
+    ast.GtE: lambda a, b: a >= b,
+    ast.Eq: equal,
+    ast.NotEq: lambda a, b: ~equal(a, b),
+}
+BITWISE = (ast.LShift, ast.RShift, ast.BitAnd, ast.BitOr, ast.BitXor)
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    **{name: partial(apply, name) for name in (*UNARY_FLOAT, "abs", "floor", "round")},
+    "silu": lambda x: x * apply("sigmoid", x),
+}
+REDUCTIONS = ("sum", "mean", "max", "min")
+BUILTINS = (*FUNCTIONS, *REDUCTIONS, "attend", "len", "range")

@@ -1,0 +1,103 @@
+"""The front end's entry: from files to checked kernels."""
+
+import ast
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from deg.compiler.dtypes import TENSOR_TYPES
+from deg.compiler.errors import SpecError
+from deg.compiler.front.cases import read_case, scalar_values
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.helpers import define_shared
+from deg.compiler.front.signature import read_signature
+from deg.compiler.front.source import Source, suggest
+from deg.compiler.front.spec import Case, Spec
+from deg.compiler.front.translate import Scope, Translator, without_docstring
+from deg.compiler.ir import host
+from deg.compiler.ir.expr import deep_recursion, walk
+from deg.compiler.ir.program import Loop, Program, Variant, expressions_of, stores_in
+
+
+def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
+    """The kernels in these files, and in the `.deg` files of these folders."""
+    files: dict[Path, Path] = {}
+    for path in paths:
+        found = sorted(one for one in path.glob("*.deg") if not one.name.startswith(".")) if path.is_dir() else [path]
+        if not found:
+            raise SpecError(f"{path}: this folder holds no .deg file")
+        files |= {one.resolve(): one for one in found}
+    specs: dict[str, Spec] = {}
+    for file in files.values():
+        for name, spec in parse(Source.read(file)).items():
+            if name in specs:
+                what = f"`{name}` is also a kernel of {specs[name].source.path}"
+                raise spec.source.error(spec.syntax, what, "Rename one of them.")
+            specs[name] = spec
+    return specs
+
+
+def parse(source: Source) -> dict[str, Spec]:
+    lines = without_docstring(source.parse().body)
+    kernels, shared, names = [], [], set()
+    for line in lines:
+        match line:
+            case ast.FunctionDef(name, decorator_list=[_, *_]):
+                kernels.append(line)
+            case ast.FunctionDef(name) | ast.Assign([ast.Name(name)]):
+                shared.append(line)
+            case _:
+                raise source.error(line, "a spec file holds kernels, helpers and constants only", "Remove this.")
+        if name in names:
+            raise source.error(line, f"`{name}` is defined twice", "Rename one of them.")
+        names.add(name)
+    with deep_recursion():
+        scope = define_shared(Translator(source), shared)
+        if not kernels:
+            raise source.error_at(1, 0, 1, "the file holds no kernel", "Put `@kernel` above a `def`.")
+        return {function.name: _kernel(source, function, scope) for function in kernels}
+
+
+def _kernel(source: Source, function: ast.FunctionDef, shared: Scope) -> Spec:
+    decorators: dict[str, list[ast.expr]] = {"kernel": [], "case": []}
+    for decorator in function.decorator_list:
+        name = source.quote(decorator.func if isinstance(decorator, ast.Call) else decorator)
+        if name not in decorators:
+            raise source.error(decorator, f"`@{name}` is not known", suggest(name, decorators, "Use `@kernel`."))
+        decorators[name].append(decorator)
+    if len(decorators["kernel"]) != 1:
+        raise source.error(function, "a kernel has one `@kernel` above it", "Write `@kernel`, then any `@case`s.")
+    spec = read_signature(source, function, decorators["kernel"][0], shared)
+    for parameter in spec.parameters.values():
+        chosen = spec.parameters.get(parameter.type)
+        if parameter.is_tensor and chosen and chosen.optional and chosen.default_text not in TENSOR_TYPES:
+            raise source.error(chosen.syntax, f"a tensor cannot be {chosen.default_text}", "Choose another default.")
+    written = [(decorator, read_case(spec, decorator)) for decorator in decorators["case"]]
+    spec = dataclasses.replace(spec, cases=tuple(cases[0] for _, cases in written))
+    program = elaborate(spec, Variant())
+    kept = [case for decorator, cases in written for case in _passing(spec, program, decorator, cases)]
+    return dataclasses.replace(spec, cases=tuple(kept), alignable=_alignable(spec, program))
+
+
+def _passing(spec: Spec, program: Program, decorator: ast.expr, cases: list[Case]) -> list[Case]:
+    """Those of a decorator's cases that pass the asserts, which may rule out some of the types that it leaves open."""
+    comparisons = [one for one in ast.walk(spec.syntax) if isinstance(one, ast.Compare)] if program.asserts else []
+    typed = any(getattr(part, "id", "") in cases[0].types for one in comparisons for part in ast.iter_child_nodes(one))
+    broken = {}
+    for case in cases:
+        asserts = (elaborate(spec, Variant(types=tuple(case.types.items()))) if typed else program).asserts
+        values = scalar_values(spec, case.sizes | case.scalars)
+        broken[case] = [text for condition, text in asserts if not host.evaluate(condition, values)]
+    if all(broken.values()):
+        raise spec.source.error(decorator, f"this case breaks `assert {broken[cases[0]][0]}`", "Change its values.")
+    return [case for case in cases if not broken[case]]
+
+
+def _alignable(spec: Spec, program: Program) -> frozenset[str]:
+    """Alignment can change the order in which Triton sums, so it is not used where a sequence may be growing."""
+    nodes = list(walk(expressions_of(stores_in(program.body))))
+    partial = any(one.op == "segment" or (one.op == "reduce" and one.args[0].free | one.args[1].free) for one in nodes)
+    if partial or any(isinstance(statement, Loop) for statement in program.body):
+        return frozenset()
+    last = [tensor.shape[-1] for tensor in program.tensors.values()]
+    return frozenset(host.name_of(extent) for extent in last if extent.op == "size") & frozenset(spec.dynamic)

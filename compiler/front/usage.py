@@ -1,0 +1,78 @@
+"""What statements use: the names in their syntax, and the tensors in their index IR."""
+
+import ast
+from collections.abc import Container, Sequence
+
+from deg.compiler.dtypes import FLOATS
+from deg.compiler.front.translate import Builtin, Helper, Indexed, Scope, Type
+from deg.compiler.ir.expr import Expr, const
+from deg.compiler.ir.program import Loop, Statement, Store, Tensor, loads_in, stores_in
+
+
+def assigned(lines: list[ast.stmt], names: Container[str] | None) -> list[ast.Subscript]:
+    """The subscripted targets among these statements: all of them, or those with these names."""
+    return [
+        found
+        for line in lines
+        for found in ast.walk(line)
+        if isinstance(found, ast.Subscript) and isinstance(found.ctx, ast.Store)
+        if isinstance(found.value, ast.Name) and (names is None or found.value.id in names)
+    ]
+
+
+def new_names(syntax: ast.AST, scope: Scope) -> dict[str, ast.Name]:
+    """The indices that a store's subscripts introduce, from the left."""
+    match syntax:
+        case ast.Name(name):
+            return {} if isinstance(scope.get(name), Expr | Type) else {name: syntax}
+        case ast.Subscript(_, inside):
+            children: list[ast.AST] = [inside]
+        case ast.Call(callee, arguments, keywords):
+            children = [*arguments, *(keyword.value for keyword in keywords)]
+            function = scope.get(getattr(callee, "id", ""))
+            if isinstance(function, Helper) or function == Builtin("len"):  # these take tensors and helpers too
+                children = [
+                    one for one in children if not isinstance(scope.get(getattr(one, "id", "")), Indexed | Helper)
+                ]
+        case _:
+            children = list(ast.iter_child_nodes(syntax))
+    found = {name: where for child in children for name, where in new_names(child, scope).items()}
+    for clause in getattr(syntax, "generators", []):
+        found.pop(getattr(clause.target, "id", ""), None)
+    return found
+
+
+def needed(body: Sequence[Statement], dropped: set[Tensor]) -> tuple[Statement, ...]:
+    """The statements on which some wanted output depends."""
+    writers: dict[Tensor, list[Store]] = {}
+    for store in stores_in(body):
+        writers.setdefault(store.tensor, []).append(store)
+    pending = [tensor for tensor in writers if tensor.is_argument and tensor not in dropped]
+    live = set(pending)
+    while pending:
+        for load in loads_in(part for store in writers.get(pending.pop(), []) for part in store.expressions):
+            if load.attr not in live:
+                live.add(load.attr)
+                pending.append(load.attr)
+
+    def keep(statements: Sequence[Statement]) -> tuple[Statement, ...]:
+        kept: list[Statement] = []
+        for one in statements:
+            if isinstance(one, Loop):
+                kept += [Loop(one.index, one.extent, inner, one.text)] if (inner := keep(one.body)) else []
+            elif one.tensor in live and one.guard is not const(False):
+                kept.append(one)
+        return tuple(kept)
+
+    return keep(body)
+
+
+def gathered_rows(body: Sequence[Statement], reused: set[str | None]) -> frozenset[Expr]:
+    """The loads `x[rows[b], ...]` of these tensors that only stores to row `b` use."""
+    own: dict[Expr, bool] = {}
+    for store in stores_in(body):
+        for load in loads_in(store.expressions):
+            row = load.args[0].args[0] if load.args[0].op == "convert" else load.args[0]
+            if load.attr.name in reused and row.op == "load" and row.attr.role == "in" and row.dtype not in FLOATS:
+                own[load] = own.get(load, True) and row.args[0] is store.subscripts[0]
+    return frozenset(load for load, always in own.items() if always)

@@ -1,0 +1,309 @@
+"""Builds expressions, simplifying as it goes.
+
+Integer sums are kept as `a * 4 + b - c + 7`, the constant last. With the rules for `//`, `%` and `<`, which drop a
+remainder that cannot matter, neighbouring elements come to share one base address and one mask: that is how the
+shader backends find 16-byte accesses. Every integer rule is exact under wrapping, and no float rule reorders.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, reduce
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
+from deg.compiler.ir import expr as ex
+from deg.compiler.ir import operations
+
+if TYPE_CHECKING:
+    from deg.compiler.ir.expr import Expr, Operand
+
+Terms = dict["Expr", int]
+
+_WIDTH = {"bool": 0, "i32": 1, "i64": 2, "f32": 3, "f64": 4}
+_COMPARISONS = ("lt", "le", "eq")
+_KEEPS_BOOL = ("and", "or", "xor", "not", "eq", "select")
+_MOST_TERMS = 12  # longer sums are left as written, which keeps compile time linear
+
+
+def lift(value: Operand) -> Expr:
+    return value if isinstance(value, ex.Expr) else ex.const(value)
+
+
+@lru_cache(8192, typed=True)
+def apply(op: str, *operands: Operand) -> Expr:
+    """An elementwise operation. Its operands take the widest of their types."""
+    if op == "add" and type(operands[1]) is int and isinstance(operands[0], ex.Expr) and operands[0].dtype == "i32":
+        return _shifted(operands[0], operands[1])  # most of the work of lowering to threads
+    args = [lift(operand) for operand in operands]
+    first = 1 if op == "select" else 0
+    dtype = args[first].dtype
+    if any(arg.dtype != dtype for arg in args[first + 1 :]):
+        dtype = max((arg.dtype for arg in args[first:]), key=_WIDTH.__getitem__)
+    if dtype not in FLOATS and (op in operations.UNARY_FLOAT or op in ("div", "quick_div", "pow")):
+        dtype = "f32"
+    elif dtype == "bool" and op not in _KEEPS_BOOL:
+        dtype = "i32"
+    args[first:] = [arg if arg.dtype == dtype else convert(arg, dtype) for arg in args[first:]]
+    result = "bool" if op in _COMPARISONS else dtype
+
+    if dtype == "i32" and op in ("add", "sub", "mul", "neg"):
+        return _linear(op, args)
+    if all(arg.op == "const" for arg in args):
+        with np.errstate(all="ignore"):
+            value = operations.OPERATIONS[op](*[operations.held_as(arg.dtype)(arg.attr) for arg in args])
+        return ex.const(value.item(), result)
+    if op == "select":
+        simpler = _select(*args)
+    else:
+        simpler = (_integer if dtype == "i32" else _logic if dtype == "bool" else _identity)(op, args)
+    return simpler or ex.node(op, result, tuple(args))
+
+
+def rebuild(original: Expr, args: Sequence[Expr]) -> Expr:
+    """The same operation on other operands."""
+    if original.op in operations.OPERATIONS:
+        return apply(original.op, *args)
+    if original.op == "convert":
+        return convert(args[0], original.dtype)
+    return ex.node(original.op, original.dtype, tuple(args), original.attr)
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    """`value` as `dtype`. Stored types, such as f16, convert only to and from the type they are computed in."""
+    if value.dtype == dtype:
+        return value
+    if value.op == "const":
+        with np.errstate(all="ignore"):
+            return ex.const(operations.convert(value.attr, dtype).item(), dtype)
+    if value.op == "convert" and value.args[0].dtype == dtype and dtype in (*HALVES, "i8", "u8", "bool"):
+        return value.args[0]
+    if dtype == "bool":
+        return ~equal(value, 0)
+    if dtype in (*HALVES, "i8", "u8"):
+        value = convert(value, DTYPES[dtype].computed_in)
+    if limits := DTYPES[dtype].limits if dtype in ("i8", "u8") else None:
+        value = minimum(maximum(value, limits[0]), limits[1])
+    return ex.node("convert", dtype, (value,))
+
+
+def widen(value: Expr) -> Expr:
+    """A stored value in the type that it is computed in."""
+    return convert(value, DTYPES[value.dtype].computed_in)
+
+
+def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
+    return apply("select", condition, then, otherwise)
+
+
+def equal(a: Operand, b: Operand) -> Expr:
+    return apply("eq", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    return apply("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    return apply("max", a, b)
+
+
+def ceil_div(a: Operand, b: int) -> Expr:
+    """For an `a` that is not negative."""
+    return apply("quot", lift(a) + (b - 1), b)
+
+
+def product(factors: Iterable[Operand]) -> Expr:
+    return reduce(lambda a, b: a * b, factors, ex.const(1))
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if condition.op == "and" and condition.dtype == "bool":
+        return [*conjuncts(condition.args[0]), *conjuncts(condition.args[1])]
+    return [condition]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    distinct = dict.fromkeys(part for condition in conditions for part in conjuncts(condition))
+    return reduce(lambda a, b: a & b, distinct, ex.const(True))
+
+
+def split_constant(value: Expr) -> tuple[Expr, int]:
+    """An integer as a sum of the rest and a constant."""
+    if value.op == "const":
+        return ex.const(0), value.attr
+    if value.op == "add" and value.args[1].op == "const":
+        return value.args[0], value.args[1].attr
+    return value, 0
+
+
+def terms(value: Expr) -> tuple[Terms, int]:
+    """An integer as a sum of multiples of other expressions, and a constant."""
+    if value.op not in ("add", "sub", "mul", "const"):
+        return {value: 1}, 0
+    found: Terms = {}
+    constant = 0
+    stack = [(value, 1)]
+    while stack:
+        current, factor = stack.pop()
+        if current.op == "const":
+            constant += factor * current.attr
+        elif len(found) + len(stack) > _MOST_TERMS:
+            return {value: 1}, 0
+        elif current.op in ("add", "sub"):
+            stack += [(current.args[1], factor if current.op == "add" else -factor), (current.args[0], factor)]
+        elif current.op == "mul" and current.args[1].op == "const":
+            stack.append((current.args[0], factor * current.args[1].attr))
+        else:
+            found[current] = found.get(current, 0) + factor
+    return found, constant
+
+
+def from_terms(found: Terms, constant: int) -> Expr:
+    total = None
+    # Terms with the fewest dependencies come first, so that a prefix of the sum is shared and hoisted.
+    for term, factor in sorted(found.items(), key=lambda item: (item[1] < 0, len(item[0].free))):
+        if factor % 2**32 == 0:
+            continue
+        op = "sub" if total is not None and factor < 0 else "add"
+        factor = -factor if op == "sub" else factor
+        scaled = term if factor == 1 else ex.node("mul", "i32", (term, ex.const(factor)))
+        total = scaled if total is None else ex.node(op, "i32", (total, scaled))
+    return ex.const(constant) if total is None else _plus(total, constant)
+
+
+def _plus(value: Expr, constant: int) -> Expr:
+    return ex.node("add", "i32", (value, ex.const(constant))) if constant % 2**32 else value
+
+
+def _shifted(value: Expr, more: int) -> Expr:
+    rest, constant = split_constant(value)
+    return ex.const(constant + more) if rest.op == "const" else _plus(rest, constant + more)
+
+
+def _linear(op: str, args: list[Expr]) -> Expr:
+    a, b = (args[0], ex.const(-1)) if op == "neg" else args
+    if a.op == "const" and op != "sub":
+        a, b = b, a
+    if op in ("mul", "neg"):
+        if b.op != "const":
+            return ex.node("mul", "i32", (a, b))
+        found, constant = terms(a)
+        return from_terms({term: factor * b.attr for term, factor in found.items()}, constant * b.attr)
+    sign = 1 if op == "add" else -1
+    if b.op == "const":
+        return _shifted(a, sign * b.attr)
+    (found, constant), (other, more) = terms(a), terms(b)
+    for term, factor in other.items():
+        found[term] = found.get(term, 0) + sign * factor
+    return from_terms(found, constant + sign * more)
+
+
+def _integer(op: str, args: list[Expr]) -> Expr | None:
+    a, b = args[0], args[-1]
+    match op:
+        case "lt":
+            return _less(a, b)
+        case "le":
+            return ~(b < a)
+        case "eq" if a is b or a.high < b.low or b.high < a.low:
+            return ex.const(a is b)
+        case "min" | "max" if a is b or a.high <= b.low:
+            return a if op == "min" else b
+        case "min" | "max" if b.high <= a.low:
+            return b if op == "min" else a
+        case "floordiv" | "mod" | "quot" | "rem":
+            return _divide(op, a, b)
+        case "shl" if b.op == "const":
+            return a * (1 << b.attr)
+        case "shr" | "or" | "xor" if ex.static(b) == 0:
+            return a
+        case "floor" | "round":
+            return a
+    return None
+
+
+def _less(a: Expr, b: Expr) -> Expr | None:
+    if a.high < b.low or a.low >= b.high or a is b:
+        return ex.const(a.high < b.low)
+    if a.op == "const":
+        return ~(b < a.attr + 1)
+    rest, constant = split_constant(a)
+    if remainder := constant % min(rest.multiple, b.multiple):
+        return a - remainder < b
+    return None
+
+
+def _divide(op: str, a: Expr, b: Expr) -> Expr | None:
+    quotient = op in ("floordiv", "quot")
+    divisor = ex.static(b)
+    if divisor == 0 or ex.static(a) == 0:
+        return ex.const(0)
+    if divisor == 1:
+        return a if quotient else ex.const(0)
+    if a.low >= 0 and a.high < b.low:
+        return ex.const(0) if quotient else a
+    if divisor and divisor > 0:
+        rest, constant = split_constant(a)
+        if rest.multiple % divisor == 0:
+            if not quotient:
+                return ex.const(constant % divisor)
+            if remainder := constant % rest.multiple:
+                return apply(op, a - remainder, b) + remainder // divisor
+        elif remainder := constant % math.gcd(rest.multiple, divisor):
+            return apply(op, a - remainder, b) + (0 if quotient else remainder)
+        found, constant = terms(a)
+        for lane in (term for term, factor in found.items() if quotient and term.op == "lane" and factor == 1):
+            if lane.high < math.gcd((a - lane).multiple, divisor):  # the whole tile has one quotient
+                return apply(op, a - lane, b)
+        if quotient and a.low >= 0 and all(part % divisor == 0 for part in (constant, *found.values())):
+            exact = from_terms({term: factor // divisor for term, factor in found.items()}, constant // divisor)
+            if exact.low >= 0 and exact.high * divisor < 2**31:
+                return exact
+    if op in ("floordiv", "mod") and a.low >= 0 and b.low > 0:
+        return ex.node("quot" if quotient else "rem", "i32", (a, b))
+    return None
+
+
+def _logic(op: str, args: list[Expr]) -> Expr | None:
+    a, b = args[0], args[-1]
+    if op == "not":
+        return a.args[0] if a.op == "not" else None
+    if op in ("xor", "eq"):
+        same = equal(convert(a, "i32"), convert(b, "i32"))
+        return same if op == "eq" else ~same
+    for one, other in ((a, b), (b, a)):
+        if one.op == "const":
+            return other if one.attr == (op == "and") else one
+    return a if a is b else None
+
+
+def _identity(op: str, args: list[Expr]) -> Expr | None:
+    a, b = args[0], args[-1]
+    neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "quick_div": 1, "max": -math.inf, "min": math.inf}.get(op)
+    if neutral is not None and ex.static(b) == neutral:
+        return a
+    if op in ("add", "mul", "max", "min") and ex.static(a) == neutral:
+        return b
+    if op == "mul" and any(
+        ex.static(x) == 0 and y.op == "convert" and y.args[0].dtype == "i32" for x, y in ((a, b), (b, a))
+    ):
+        return ex.const(0, a.dtype)
+    if op == "fma" and ex.static(b) == 0:
+        return a * args[1]
+    if op == "round32" and (a.op == "round32" or (a.op == "convert" and a.args[0].dtype in HALVES)):
+        return a
+    return None
+
+
+def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr | None:
+    if condition.op == "const":
+        return then if condition.attr else otherwise
+    if condition.op == "not":
+        return select(condition.args[0], otherwise, then)
+    if then.dtype == "bool":
+        return (condition & then) | (~condition & otherwise)
+    return then if then is otherwise else None

@@ -1,0 +1,258 @@
+"""Expressions, shared by the index IR, the tile IR and the per-thread code.
+
+An expression is an immutable node of a DAG. Equal nodes are one object, so `is` compares them and common
+subexpressions are shared from the start. Build them with `algebra` or with the operators here, which simplify.
+
+Besides the elementwise operations of `operations`, `op` is one of:
+
+    const     attr: the value
+    size      attr: (name, a number that divides it). A run-time dimension, stride or offset; never negative.
+    scalar    attr: the name of a scalar argument
+    convert   args: the value, to `dtype`
+
+  in the index IR (`ir`):
+    index     attr: its name
+    load      attr: the Tensor; args: the subscripts
+    reduce    attr: (sum, max or min; the index); args: low, high, body
+    segment   attr: ("attend", the index); args: low, high, score, value
+    attend    attr: "value" or "lse"; args: the base, then the segments
+
+  in the tile IR (`tile`):
+    group     the number of this workgroup
+    lane      attr: an Axis. Counts along it.
+    var       attr: a Var
+    fetch     attr: the Tensor; args: offset, mask
+    window    attr: a matrix; args: the first row and column of a block of it, and the lanes along each
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from deg.compiler.ir import algebra
+from deg.compiler.ir.facts import integer_facts
+
+BINDERS = ("reduce", "segment")
+NOTHING: frozenset[Expr] = frozenset()
+
+Operand: TypeAlias = "Expr | int | float"
+
+
+class Expr:
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "heavy", "high", "low", "multiple", "op")
+    __match_args__ = ("op", "args")
+
+    op: str
+    dtype: str
+    args: tuple[Expr, ...]
+    attr: Any
+    free: frozenset[Expr]
+    """The indices, lanes and variables on which the value depends."""
+    heavy: bool
+    """Whether it holds a reduction or an attend."""
+    low: int
+    high: int
+    """Inclusive bounds of an integer."""
+    multiple: int
+    """A power of two that divides an integer."""
+
+    def __repr__(self) -> str:
+        if self.op in ("const", "scalar", "index"):
+            return str(self.attr)
+        name = getattr(self.attr, "name", None) or (self.attr[0] if self.op == "size" else self.op)
+        return f"{name}({', '.join(map(repr, self.args))})" if self.args else name
+
+    def __add__(self, other: Operand) -> Expr:
+        return algebra.apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return algebra.apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return algebra.apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return algebra.apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return algebra.apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return algebra.apply("mul", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return algebra.apply("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return algebra.apply("mod", self, other)
+
+    def __neg__(self) -> Expr:
+        return algebra.apply("neg", self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return algebra.apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return algebra.apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return algebra.apply("not", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return algebra.apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return algebra.apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return algebra.apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return algebra.apply("le", other, self)
+
+
+class _Entry(weakref.ref[Expr]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# WeakValueDictionary does the same, but its methods took a tenth of a whole build.
+_interned: dict[tuple[Any, ...], _Entry] = {}
+_lock = threading.RLock()
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned, lock: Any = _lock) -> None:
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
+
+
+def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
+    """The one node with these parts, as given: nothing is simplified."""
+    key = (op, dtype, args, attr.hex() if type(attr) is float else attr)  # as text, -0.0 differs from 0.0
+    if (entry := _interned.get(key)) and (known := entry()) is not None:
+        return known
+    new = Expr()
+    new.op, new.dtype, new.args, new.attr = op, dtype, args, attr
+    free, heavy = NOTHING, op in BINDERS
+    for arg in args:
+        heavy = heavy or arg.heavy
+        if not arg.free <= free:
+            free = free | arg.free if free else arg.free
+    if op in BINDERS:
+        free = free - {attr[1]} | args[0].free | args[1].free
+    elif op in ("index", "lane", "thread"):
+        free = frozenset([new])
+    elif op == "var":
+        free = frozenset([new, *(axis.lane for axis in attr.axes)])
+    new.free, new.heavy = free, heavy
+    new.low, new.high, new.multiple = integer_facts(new)
+    mine = _Entry(new, _forget)
+    mine.key = key
+    with _lock:
+        if (known := _interned.setdefault(key, mine)()) is None:
+            _interned[key] = mine
+    return new if known is None else known
+
+
+def const(value: float, dtype: str | None = None) -> Expr:
+    return _integer(value) if type(value) is int and dtype is None else _constant(value, dtype)
+
+
+@lru_cache(4096)
+def _integer(value: int) -> Expr:
+    return _constant(value, "i32")
+
+
+def _constant(value: float, dtype: str | None) -> Expr:
+    dtype = dtype or ("bool" if isinstance(value, bool) else "i32" if isinstance(value, int) else "f32")
+    if dtype == "i32":
+        return node("const", dtype, (), (int(value) + 2**31) % 2**32 - 2**31)
+    kind = bool if dtype == "bool" else float if "f" in dtype else int
+    return node("const", dtype, (), kind(value))
+
+
+def size(name: str, multiple: int = 1) -> Expr:
+    return node("size", "i32", (), (name, multiple))
+
+
+def index(name: str) -> Expr:
+    return node("index", "i32", (), name)
+
+
+def fresh_index(name: str, taken: Iterable[Expr]) -> Expr:
+    """An index called `name`, with as many primes as set it apart from those `taken`."""
+    names = {other.attr for other in taken if other.op == "index"}
+    while name in names:
+        name += "'"
+    return index(name)
+
+
+def static(value: Expr) -> Any:
+    """The value of a constant, or None."""
+    return value.attr if value.op == "const" else None
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+    """Each node once, parents first and from the left. It goes below a node only if `enter` says so."""
+    seen: set[Expr] = set()
+    stack = list(roots)[::-1]
+    while stack:
+        current = stack.pop()
+        if current not in seen:
+            seen.add(current)
+            yield current
+            if enter(current):
+                stack.extend(reversed(current.args))
+
+
+def replace(root: Expr, changes: Mapping[Expr, Expr], memo: dict[Expr, Expr] | None = None) -> Expr:
+    """Puts other nodes in the place of some, all at once, and simplifies. Bound indices are respected."""
+    done = {} if memo is None else memo
+    leaves = frozenset(changes) if all(key in key.free for key in changes) else None
+
+    def visit(current: Expr) -> Expr:
+        if current in changes:
+            return changes[current]
+        if not current.args or (leaves is not None and leaves.isdisjoint(current.free)):
+            return current
+        if current not in done:
+            if current.op in BINDERS:
+                done[current] = visit_binder(current)
+            else:
+                done[current] = algebra.rebuild(current, [visit(arg) for arg in current.args])
+        return done[current]
+
+    def visit_binder(current: Expr) -> Expr:
+        kind, bound = current.attr
+        inner = {old: new for old, new in changes.items() if bound not in old.free and old.free <= current.free}
+        incoming = NOTHING.union(*[new.free for new in inner.values()])
+        if bound in incoming:
+            inner[bound] = bound = fresh_index(bound.attr, incoming | current.free)
+        shared = done if len(inner) == len(changes) and bound is current.attr[1] else {}
+        rest = [replace(arg, inner, shared) for arg in current.args[2:]]
+        return node(current.op, rest[-1].dtype, (visit(current.args[0]), visit(current.args[1]), *rest), (kind, bound))
+
+    return visit(root) if changes else root
+
+
+_limits: list[int] = []
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Lifts Python's recursion limit, since a chain of definitions makes an expression as deep as the spec is long."""
+    with _lock:
+        _limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(1_000_000)
+    try:
+        yield
+    finally:
+        with _lock:
+            sys.setrecursionlimit(_limits.pop())

@@ -1,0 +1,168 @@
+"""The index IR: what one variant of a kernel computes, with helpers and definitions inlined.
+
+A Program is a list of stores and loops. A Store writes `value` to `tensor[subscripts]` for every point of its domain
+at which `guard` holds. Expressions (see `expr`) are functions of the domain's indices.
+
+A load of an argument sees the value that it had on entry. A load of scratch sees what was last stored, and no store
+reads the scratch that it writes. Each update of a recurrence's state is a store to a scratch tensor of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.ir import algebra
+from deg.compiler.ir.expr import Expr, const, index, node, size, walk
+
+Domain = dict[Expr, Expr]
+"""Indices, outermost first, each with the extent that it ranges over from 0."""
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that is compiled into a kernel. The sets hold names of parameters."""
+
+    sizes: tuple[tuple[str, int], ...] = ()
+    """The dimensions that are neither batch nor dynamic."""
+    types: tuple[tuple[str, str], ...] = ()
+    """Type variables and `dtype` parameters."""
+    absent: frozenset[str] = frozenset()
+    """Optional inputs that are not given, and optional outputs that are not wanted."""
+    aliased: frozenset[str] = frozenset()
+    """Outputs that are the very input that they reuse. The program then knows only the input's name."""
+    strided: frozenset[str] = frozenset()
+    """Tensors whose outer strides are run-time values. The others are dense."""
+    int64: frozenset[str] = frozenset()
+    """i32 tensors that are held as int64 (Triton only)."""
+    even: frozenset[str] = frozenset()
+    """Dynamic dimensions, among `Spec.alignable`, that are multiples of 8."""
+    pieces: tuple[tuple[str, int], ...] = ()
+    """Buffers that are too large for one binding, each with its count of bindings (shaders only)."""
+    wide: bool = False
+    """Whether offsets need 64 bits (Triton only)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[Expr, ...]
+    role: str
+    """in, out, inout, scratch or state."""
+    strided: bool = False
+    fill: Expr | None = None
+    """What an absent input reads as."""
+    packed: tuple[str, Expr] | None = None
+    """For a tensor that shares a buffer: that buffer's name, and the offset of its first element."""
+
+    @property
+    def buffer(self) -> str:
+        return self.packed[0] if self.packed else self.name
+
+    @property
+    def is_argument(self) -> bool:
+        return self.role in ("in", "out", "inout")
+
+    @property
+    def grain(self) -> int:
+        """A count of elements, 16 bytes at most, that divides the tensor's address and each of its outer strides."""
+        return min(self.shape[-1].multiple, VECTOR_BYTES // DTYPES[self.dtype].size)
+
+    def stride(self, axis: int, dtype: str = "i32") -> Expr:
+        if self.strided and axis < len(self.shape) - 1:
+            return algebra.convert(size(f"{self.name}.stride{axis}"), dtype) * self.grain
+        return algebra.product(algebra.convert(extent, dtype) for extent in self.shape[axis + 1 :])
+
+    def read(self, subscripts: Sequence[Expr]) -> Expr:
+        """An element, in the type that it is computed in."""
+        return algebra.widen(node("load", self.dtype, tuple(subscripts), self))
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    tensor: Tensor
+    subscripts: tuple[Expr, ...]
+    value: Expr
+    """In the tensor's own type."""
+    domain: Domain
+    guard: Expr = field(default_factory=lambda: const(True))
+    text: str = ""
+    """The line of the spec, for comments."""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value, self.guard, *self.subscripts)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs its body for `index` from 0 up to `extent`, in order."""
+
+    index: Expr
+    extent: Expr
+    body: tuple[Statement, ...]
+    text: str = ""
+
+
+Statement = Store | Loop
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    variant: Variant
+    tensors: dict[str, Tensor]
+    """The arguments that are present, as they are stored: a u4 tensor is a u8 tensor of half the width."""
+    body: tuple[Statement, ...]
+    asserts: tuple[tuple[Expr, str], ...]
+    """Conditions on sizes and scalars, with their text."""
+    labels: dict[Expr, str]
+    """The spec's names for expressions."""
+    typical: dict[str, int]
+    trusted: frozenset[Expr]
+    """Loads of a reused input through an index tensor, which the caller promises stay in their own row."""
+    text: str = ""
+
+
+def stores_in(body: Iterable[Statement]) -> Iterator[Store]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from stores_in(statement.body)
+        else:
+            yield statement
+
+
+def expressions_of(stores: Iterable[Store]) -> list[Expr]:
+    return [part for store in stores for part in store.expressions]
+
+
+def map_store(store: Store, change: Callable[[Expr], Expr]) -> Store:
+    value, guard, *subscripts = [change(part) for part in store.expressions]
+    return Store(store.tensor, tuple(subscripts), value, store.domain, guard, store.text)
+
+
+def map_body(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
+    return tuple(
+        Loop(one.index, one.extent, map_body(one.body, change), one.text)
+        if isinstance(one, Loop)
+        else map_store(one, change)
+        for one in body
+    )
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Expr]:
+    return [found for found in walk(roots) if found.op == "load"]
+
+
+def whole_domain(tensor: Tensor) -> Domain:
+    return {index(f"i.{axis}"): extent for axis, extent in enumerate(tensor.shape)}
+
+
+def copy_store(source: Tensor, target: Tensor) -> Store:
+    domain = whole_domain(target)
+    value = node("load", source.dtype, tuple(domain), source)
+    return Store(target, tuple(domain), value, domain, text=f"{target.name} = {source.name}")

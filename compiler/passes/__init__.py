@@ -1,0 +1,1 @@
+"""Passes that rewrite a program, or a kernel, for every backend."""

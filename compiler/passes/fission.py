@@ -1,0 +1,145 @@
+"""Cuts a store into passes that each fit a schedule, with scratch tensors between them.
+
+A reduction is cut out when it would get matrix units in a pass of its own, or when it would otherwise be computed
+over and over. What cannot be cut, because its indices have ranges that only the device knows, stays where it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from deg.compiler.ir import host, reductions
+from deg.compiler.ir.algebra import convert, maximum, rebuild
+from deg.compiler.ir.bounds import Ranges, host_limit, never_negative
+from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, replace
+from deg.compiler.ir.program import Domain, Store, Tensor, map_store
+from deg.compiler.passes.long_sums import is_part
+from deg.compiler.schedules import attention_form, contract, rows
+from deg.compiler.schedules.emit import Context, ranges_of
+from deg.compiler.schedules.products import operand_type
+
+
+@dataclass(frozen=True)
+class Pass:
+    schedule: str
+    stores: tuple[Store, ...]
+    key: Hashable = None
+    """Neighbouring passes with one schedule and one key can be fused."""
+
+
+def _matrix_work(value: Expr, domain: Domain, context: Context) -> tuple[str, Hashable] | None:
+    if value.op == "attend":
+        return ("attend", reductions.log_sum_exp(value)) if attention_form.match(value, domain) else None
+    found = contract.match(value, domain, context.target.multiplies_bytes)
+    return found and ("contract", found[0])
+
+
+def _describe(heavy: Expr) -> str:
+    return "attention" if heavy.op == "attend" else f"{heavy.attr[0]}_over_{heavy.attr[1].attr}"
+
+
+class Cutter:
+    def __init__(self, context: Context, notes: list[str]) -> None:
+        self.context, self.notes = context, notes
+        self.made: dict[Hashable, Tensor] = {}
+
+    def passes(self, store: Store) -> list[Pass]:
+        """The passes that carry out a store, its own last."""
+        store = attention_form.split_groups(store)
+        tops = rows.outermost_heavy(store.expressions)
+        kinds = {top: _matrix_work(top, store.domain, self.context) for top in tops}
+        kind = next(filter(None, kinds.values()), None)
+        anchors = [top for top in tops if kind and kinds[top] == kind]
+        kept = set(anchors)
+        if kind and kind[0] == "attend":
+            products = [attention_form.products_in(part.args[2], part.attr[1]) for part in anchors[0].args[1:]]
+            kept = {anchors[0], *(one.reduction for found in products for one in found)}
+        visitor = _Visitor(self, store, kept, None if kind else rows.column_of([store]))
+        result = map_store(store, lambda value: visitor.visit(value, ranges_of(store.domain)))
+        if visitor.earlier or result.expressions != store.expressions:
+            return [*visitor.earlier, *self.passes(result)]
+        return [Pass(kind[0], (store,), kind[1]) if kind else Pass("rows", (store,))]
+
+
+class _Visitor:
+    def __init__(self, cutter: Cutter, store: Store, kept: set[Expr], column: Expr | None) -> None:
+        self.cutter, self.store, self.kept, self.column = cutter, store, kept, column
+        self.earlier: list[Pass] = []
+        self.done: dict[Hashable, Expr] = {}
+        self.tops: dict[Expr, frozenset[Expr]] = {}
+
+    def visit(self, value: Expr, ranges: Ranges) -> Expr:
+        if not value.heavy:
+            return value
+        key = (value, *[(one, ranges[one]) for one in ranges if one in value.free])
+        if key not in self.done:
+            self.done[key] = self.rewrite(value, ranges)
+        return self.done[key]
+
+    def heavy_parts(self, value: Expr) -> frozenset[Expr]:
+        if value.op in ("reduce", "attend") or not value.heavy:
+            return frozenset([value] if value.heavy else [])
+        if value not in self.tops:
+            self.tops[value] = frozenset().union(*[self.heavy_parts(arg) for arg in value.args])
+        return self.tops[value]
+
+    def rewrite(self, value: Expr, ranges: Ranges) -> Expr:
+        if value.op != "segment" and (domain := self.domain_of(value, ranges)) is not None:
+            parts = self.heavy_parts(value)
+            whole = value in parts or (len(parts) < 4 and value.free != set(self.store.domain) and value.dtype == "f32")
+            if whole and all(part.free == value.free and self.should_cut(part, domain, ranges) for part in parts):
+                return self.materialise(value, domain)
+        if value.op not in BINDERS:
+            return rebuild(value, [self.visit(arg, ranges) for arg in value.args])
+        low, high = (self.visit(end, ranges) for end in value.args[:2])
+        bound = value.attr[1]
+        inner = {one: ends for one, ends in ranges.items() if one is not bound} | {bound: (low, high)}
+        return node(value.op, value.dtype, (low, high, *[self.visit(arg, inner) for arg in value.args[2:]]), value.attr)
+
+    @staticmethod
+    def domain_of(value: Expr, ranges: Ranges) -> Domain | None:
+        """A box that holds every point at which `value` is needed, if the host can size one."""
+        domain = {}
+        for one, (low, high) in ranges.items():
+            if one in value.free:
+                limit = high if host.is_host(high) else host_limit(high, ranges)
+                if limit is None or not never_negative(low, ranges):
+                    return None
+                domain[one] = limit
+        return dict(sorted(domain.items(), key=lambda item: not is_part(item[0])))
+
+    def should_cut(self, part: Expr, domain: Domain, ranges: Ranges) -> bool:
+        if part in self.kept:
+            return False
+        if _matrix_work(part, domain, self.cutter.context) or any(
+            is_part(one) and one not in self.store.domain for one in part.free
+        ):
+            return True
+        if part.op == "attend" and all(one.args[1] - one.args[0] is const(1) for one in part.args[1:]):
+            return False
+        if part.op == "reduce" and not rows.is_long(part) and not part.args[2].heavy:
+            return False
+        if self.kept:
+            return True
+        # In a rows pass, a reduction is shared along the lanes, and hoisted out of the loops inside its last index.
+        order = list(ranges)
+        last = max((order.index(one) for one in part.free), default=-1)
+        lacking = [one for one in order if one not in part.free and ranges[one][1] is not const(1)]
+        return any(one is not self.column and (one in self.store.domain or order.index(one) < last) for one in lacking)
+
+    def materialise(self, value: Expr, domain: Domain) -> Expr:
+        context = self.cutter.context
+        key = (replace(value, {one: index(f"cut.{axis}") for axis, one in enumerate(domain)}), *domain.values())
+        at = tuple(domain) or (const(0),)
+        if key not in self.cutter.made:
+            dtype = operand_type([value]) if value.dtype == "f32" else value.dtype
+            label = context.program.labels.get(value) or _describe(next(iter(rows.outermost_heavy([value]))))
+            tensor = context.new_scratch(label, dtype, [maximum(extent, 0) for extent in domain.values()])
+            self.earlier += self.cutter.passes(Store(tensor, at, convert(value, dtype), domain, text=label))
+            self.cutter.made[key] = tensor
+            self.cutter.notes.append(
+                f"`{label}` gets a pass and scratch memory of its own: where it stands, it would be computed many "
+                "times over, without matrix units, or by too few workgroups"
+            )
+        return self.cutter.made[key].read(at)

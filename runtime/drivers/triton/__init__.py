@@ -1,0 +1,1 @@
+"""The Triton driver. Its modules import torch and Triton."""

@@ -1,0 +1,1 @@
+"""The WebGPU driver, on wgpu."""

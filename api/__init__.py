@@ -12,8 +12,7 @@ from deg.compiler.errors import ArgumentError, BackendError, Error, SpecError, U
 if TYPE_CHECKING:
     from deg.integrations.patching import Patch
     from deg.kernels import Kernel, Library, load
-    from deg.runtime.array import Array
-    from deg.runtime.device import Device, Graph
+    from deg.runtime.device import Array, Device, Graph
     from deg.runtime.discovery import device, devices
     from deg.runtime.trace import trace
 
@@ -27,8 +26,7 @@ __all__ = [
 # Every module of deg imports this one first, so the rest is loaded only when it is asked for.
 _HOMES = {
     "deg.kernels": ("Kernel", "Library", "load"),
-    "deg.runtime.array": ("Array",),
-    "deg.runtime.device": ("Device", "Graph"),
+    "deg.runtime.device": ("Array", "Device", "Graph"),
     "deg.runtime.discovery": ("device", "devices"),
     "deg.runtime.trace": ("trace",),
 }
@@ -49,7 +47,7 @@ def patch(model: Any, backend: str | None = None) -> "Patch":
 
 def __getattr__(name: str) -> Any:
     if name == "ops":
-        found = __getattr__("load")(*importlib.import_module("deg.specs").__path__[:1])
+        found = importlib.import_module("deg.kernels").library()
     elif home := next((module for module, names in _HOMES.items() if name in names), None):
         found = getattr(importlib.import_module(home), name)
     else:

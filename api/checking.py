@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import deg
 from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedError
 from deg.compiler.front.cases import variant_of
 from deg.compiler.front.elaborate import elaborate
@@ -16,6 +15,7 @@ from deg.compiler.front.spec import Case, Spec
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import size, static, walk
 from deg.compiler.ir.program import Program, stores_in
+from deg.runtime import discovery
 from deg.runtime.device import Device
 from deg.samples import Arguments, arguments_for, poison
 
@@ -86,7 +86,7 @@ def compare(got: np.ndarray, want: np.ndarray, tolerance: float, name: str = "re
 
 def run(kernel: Callable[..., Any], spec: Spec, arguments: Arguments, backend: str | Device) -> Outputs:
     """Calls a kernel on copies of these arguments. Returns the tensors that it writes, after checking their guards."""
-    device = backend if isinstance(backend, Device) else deg.device(backend)
+    device = backend if isinstance(backend, Device) else discovery.device(backend)
     placed, guarded = dict(arguments), {}
     for name, value in arguments.items():
         if spec.parameters[name].is_written:

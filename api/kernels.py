@@ -1,10 +1,10 @@
 """Kernels as Python functions, and the libraries that hold them."""
 
-import hashlib
+import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Iterator, Mapping
+from importlib import resources
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from deg.compiler.front.spec import Parameter, Spec
 from deg.runtime.binding import annotation, by_name
 from deg.runtime.device import Device
 from deg.runtime.dispatch import Dispatcher
-from deg.runtime.shortcuts import DECLINED
+from deg.runtime.jobs import DECLINED
 
 
 class Kernel:
@@ -28,9 +28,7 @@ class Kernel:
         self.__signature__ = _signature(spec)
         self.__doc__ = "\n\n".join(filter(None, [f"{spec.name}{self.__signature__}", spec.doc, _returns(spec)]))
         self.dispatcher = Dispatcher(spec)
-        self.fingerprint = hashlib.sha256("\n".join([spec.name, *spec.source.lines]).encode()).hexdigest()
-        """The same for two kernels, in any process, only if they compute the same."""
-        _alive.add(self)
+        self.fingerprint = self.dispatcher.fingerprint
 
     def __call__(self, /, *args: Any, backend: str | Device | None = None, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -61,14 +59,6 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<deg kernel {self.spec.name}>"
-
-
-_alive: weakref.WeakSet[Kernel] = weakref.WeakSet()
-
-
-def find_kernel(fingerprint: str) -> Kernel:
-    """For a compiled graph, which can hold text but not a kernel."""
-    return next(kernel for kernel in list(_alive) if kernel.fingerprint == fingerprint)
 
 
 class Library:
@@ -102,6 +92,12 @@ def load(path: str | PathLike[str], *more: str | PathLike[str]) -> Library:
                 f"`load` takes the path of a spec file or a folder, but was given a {type(one).__name__}"
             )
     return Library(load_specs(map(Path, (path, *more))))
+
+
+@functools.cache
+def library() -> Library:
+    """`deg.ops`."""
+    return load(str(resources.files("deg.specs")))
 
 
 class _Text(str):

@@ -20,7 +20,7 @@ from deg.compiler.ir.expr import Expr
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Variant
 from deg.runtime import tensors
-from deg.runtime.array import Array
+from deg.runtime.device import Array
 from deg.runtime.layout import Shape
 from deg.runtime.plans import program_of
 

@@ -11,8 +11,7 @@ from deg.compiler.errors import ArgumentError, BackendError
 from deg.compiler.front.source import suggest
 from deg.compiler.target import Target
 from deg.runtime import tensors
-from deg.runtime.array import Array
-from deg.runtime.device import Device
+from deg.runtime.device import Array, Device
 from deg.runtime.drivers.reference import ReferenceDevice
 from deg.runtime.shader_device import ShaderDevice
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,12 +16,12 @@ from deg.compiler.errors import ArgumentError, BackendError
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.runtime import binding, discovery, placement, tensors, trace
-from deg.runtime.array import Array
 from deg.runtime.binding import Call
-from deg.runtime.device import Device, Job, Runner, SharedMemory
+from deg.runtime.device import Array, Device
+from deg.runtime.jobs import DECLINED, Example, Job, Neighbours, Runner, SharedMemory
 from deg.runtime.layout import dense
 from deg.runtime.placement import Sharing
-from deg.runtime.shortcuts import DECLINED, Example, Neighbours, Shortcuts
+from deg.runtime.shortcuts import Shortcuts
 
 KEPT = 1024
 """Prepared calls a kernel."""
@@ -59,6 +61,9 @@ class Dispatcher:
         self.spec = spec
         self.shortcuts = Shortcuts()
         self._warm: dict[tuple[Any, ...], tuple[Neighbours, dict[Any, _Prepared]]] = {}
+        self.fingerprint = hashlib.sha256("\n".join([spec.name, *spec.source.lines]).encode()).hexdigest()
+        """The same for two kernels, in any process, only if they compute the same."""
+        _alive.add(self)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | Device | None) -> Any:
         result = self.shortcuts.call(args, kwargs, backend)
@@ -119,6 +124,14 @@ class Dispatcher:
         for table, limit in ((self._warm, KEPT), (choices, 8)):
             if len(table) > limit:
                 del table[next(iter(table))]
+
+
+_alive: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def find_dispatcher(fingerprint: str) -> Dispatcher:
+    """For a compiled graph, which can hold text but not a kernel."""
+    return next(dispatcher for dispatcher in list(_alive) if dispatcher.fingerprint == fingerprint)
 
 
 def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple[tuple[Any, ...], list[int]]:

@@ -32,9 +32,9 @@ class Dispatch:
     ranges: tuple[Range, ...]
     """One for each of `shader.bindings`."""
     groups: int
-    """From 1 to 2**31 - 1. The driver folds them into a grid that the device accepts."""
+    """From 1 to 2**31 - 1. The driver arranges them in a grid that the device accepts."""
     work: float = 0
-    """An estimate of the multiply-adds in all, by which the driver cuts up long work for a desktop's watchdog."""
+    """An estimate of the multiply-adds in all, by which the driver splits long work for a desktop's watchdog."""
 
 
 class Recording(Protocol):

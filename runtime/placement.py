@@ -12,9 +12,9 @@ from deg.compiler.ir import host
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Program, stores_in
 from deg.runtime import tensors
-from deg.runtime.array import Array
 from deg.runtime.binding import Call
-from deg.runtime.device import Job
+from deg.runtime.device import Array
+from deg.runtime.jobs import Job
 from deg.runtime.layout import Layout, dense
 from deg.runtime.plans import program_of
 

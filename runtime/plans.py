@@ -3,14 +3,16 @@
 import dataclasses
 from functools import lru_cache
 
+import numpy as np
+
 from deg.backends import code
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.dtypes import DTYPES, FLOATS
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import Program
 from deg.compiler.target import Target
-from deg.runtime.device import Job
+from deg.runtime.jobs import Job
 
 KEPT = 1024
 
@@ -30,3 +32,9 @@ def long_arguments(job: Job) -> list[str]:
 
 def long_scratch(plan: Plan, sizes: dict[str, int]) -> list[str]:
     return [name for name, size in sizes.items() if size > LARGEST_SIZE * DTYPES[plan.scratch[name].dtype].size]
+
+
+def word(value: float, dtype: str) -> np.generic:
+    """A parameter as the 32 bits that a kernel takes."""
+    with np.errstate(over="ignore"):
+        return np.int32((int(value) + 2**31) % 2**32 - 2**31) if dtype not in FLOATS else np.float32(value)

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -19,10 +18,10 @@ from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Launch, Plan
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.runtime import plans, tensors
-from deg.runtime.array import Array
-from deg.runtime.device import Device, Job, Runner, SharedMemory, Step
+from deg.runtime.device import Array, Device
 from deg.runtime.driver import Dispatch, Memory, Range, ShaderDriver
 from deg.runtime.drivers.pool import round_up
+from deg.runtime.jobs import Job, Runner, SharedMemory, Step
 from deg.runtime.layout import Layout
 from deg.runtime.strided_copy import copy_job
 
@@ -192,7 +191,7 @@ class ShaderDevice(Device):
             span = spans[binding.buffer]
             size, skipped = round_up(span.size, VECTOR_BYTES), binding.piece * limit
             extents.append(_Extent(span.operand, span.start + skipped, min(size - skipped, limit)))
-        words = b"".join(_word(launch.values[name], dtype) for name, dtype in shader.parameters)
+        words = b"".join(plans.word(launch.values[name], dtype).tobytes() for name, dtype in shader.parameters)
         iterations = max(host.evaluate(kernel.iterations, launch.values), 1)
         work = launch.groups * kernel.threads * iterations * _WORK_PER_ITERATION
         return _Pass(shader, words, tuple(extents), launch.groups, work)
@@ -212,13 +211,6 @@ def _check_exclusive(job: Job, passes: Sequence[_Pass]) -> None:
             apart = start + size <= other_start or other_start + other_size <= start
             if not (apart and first.writable and second.writable):
                 raise SharedMemory(first.buffer if layout.elements < other.elements else second.buffer)
-
-
-def _word(value: Any, dtype: str) -> bytes:
-    if dtype != "f32":
-        return (int(value) % 2**32).to_bytes(4, "little")
-    with np.errstate(over="ignore"):
-        return np.float32(value).tobytes()
 
 
 def _bytes_of(data: np.ndarray) -> np.ndarray:

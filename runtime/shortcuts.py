@@ -3,44 +3,21 @@
 The general way describes every tensor in Python and looks the description up, which takes as long as the launches do.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from deg.runtime.device import Device, Runner
+from deg.runtime.device import Device
 from deg.runtime.discovery import VARIABLE
-
-DECLINED: Any = object()
-
-Shortcut = Callable[..., Any]
-"""Takes the arguments in the order given. Gives the call's result, or else does nothing and gives DECLINED."""
-
-Neighbours = tuple[tuple[int, int, int, int], ...]
-"""Pairs of arguments, one of them written, with the least and greatest distance at which they may share memory."""
+from deg.runtime.jobs import DECLINED, Shortcut
 
 # `os.environ.get` takes 0.8 µs to miss, since it raises and catches an exception.
 _environment, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(VARIABLE)
 
 _OUTLINES = 256
 _TRIED = 8  # under one outline
-
-
-@dataclass(frozen=True)
-class Example:
-    """A call that has just been made. A slot is a place among the arguments, then the new tensors."""
-
-    slots: Sequence[Any]
-    addresses: Sequence[int]
-    """Of each argument."""
-    neighbours: Neighbours
-    runner: Runner
-    operands: tuple[int, ...]
-    results: tuple[int, ...]
 
 
 class Shortcuts(threading.local):

@@ -4,7 +4,7 @@ from functools import cache
 
 from deg.compiler.ir.expr import Expr, index, node, size
 from deg.compiler.ir.program import Program, Store, Tensor, Variant
-from deg.runtime.device import Job
+from deg.runtime.jobs import Job
 from deg.runtime.layout import Layout, dense, merged
 
 _SIDES = ("source", "target")

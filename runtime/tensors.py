@@ -9,8 +9,9 @@ from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
 from deg.runtime.layout import Layout
 
-# NumPy and torch agree on these spellings. u4 has none: it travels as u8.
-_NAMES = {dtype.numpy.name: name for name, dtype in DTYPES.items() if name != "u4"}
+# NumPy and torch agree on these spellings. Each means the first type that has it; packed ones come later.
+_NAMES = {dtype.numpy.name: name for name, dtype in reversed(DTYPES.items())}
+_EXTENSION = 2  # `isbuiltin` of ml_dtypes' types, which torch cannot exchange with NumPy but as integers
 
 
 def is_torch(value: Any) -> bool:
@@ -31,7 +32,8 @@ def dtype_name(dtype: Any) -> str:
 def stored_type(dtype: Any) -> str:
     """The type of a device array that holds such values."""
     name = dtype_name(dtype)
-    name = {"i64": "i32", "u4": "u8"}.get(name, name)
+    if row := DTYPES.get(name):
+        name = row.computed_in if row.limits and row.size > DTYPES[row.computed_in].size else _NAMES[row.numpy.name]
     if name not in TENSOR_TYPES:
         raise ArgumentError(f"the type of an array should be one of {', '.join(TENSOR_TYPES)}, but is {name}")
     return name
@@ -86,16 +88,16 @@ def to_numpy(tensor: Any) -> np.ndarray:
     if not is_torch(tensor):
         return np.asarray(tensor)
     tensor = tensor.detach().cpu()
-    if dtype_name(tensor.dtype) == "bf16":
-        return tensor.view(sys.modules["torch"].int16).numpy().view(DTYPES["bf16"].numpy)
+    if (row := DTYPES.get(dtype_name(tensor.dtype))) and row.numpy.isbuiltin == _EXTENSION:
+        return tensor.view(getattr(sys.modules["torch"], f"int{8 * row.size}")).numpy().view(row.numpy)
     return tensor.numpy()
 
 
 def to_torch(array: np.ndarray) -> Any:
     """A tensor on the array's memory."""
     torch = sys.modules["torch"]
-    if dtype_name(array.dtype) == "bf16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.isbuiltin == _EXTENSION:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
 

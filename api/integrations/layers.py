@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import deg
+from deg.kernels import Kernel, library, load
 
 Module = Any
 Backend = str | None
 
-ops = deg.ops
-own = deg.load(Path(__file__).with_suffix(".deg"))
+ops = library()
+own = load(Path(__file__).with_suffix(".deg"))
 
 ACTIVATIONS = {
     "SiLU": own.silu_times,
@@ -29,16 +29,16 @@ def linear(module: Module, backend: Backend, x: Tensor) -> Tensor:
     return ops.linear(x, module.weight, module.bias, backend=backend)
 
 
-def norm(kernel: deg.Kernel, module: Module, backend: Backend, *inputs: Tensor) -> Tensor:
+def norm(kernel: Kernel, module: Module, backend: Backend, *inputs: Tensor) -> Tensor:
     eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
     return kernel(*inputs, getattr(module, "weight", None), eps, backend=backend)
 
 
-def activation(kernel: deg.Kernel, module: Module, backend: Backend, x: Tensor) -> Tensor:
+def activation(kernel: Kernel, module: Module, backend: Backend, x: Tensor) -> Tensor:
     return kernel(x, backend=backend)
 
 
-def gated_mlp(kernel: deg.Kernel, names: tuple[str, ...], module: Module, backend: Backend, x: Tensor) -> Tensor:
+def gated_mlp(kernel: Kernel, names: tuple[str, ...], module: Module, backend: Backend, x: Tensor) -> Tensor:
     gate, up, down = (getattr(module, name) for name in names)
     return down(kernel(gate(x), up(x), backend=backend))
 

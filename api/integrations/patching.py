@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-import deg
 from deg.compiler.dtypes import OPEN_TYPES
+from deg.compiler.errors import ArgumentError
 from deg.integrations import attention, layers
 from deg.integrations.layers import Backend, ops, own
+from deg.runtime import discovery
 from deg.runtime.tensors import dtype_name
 
 _FAMILIES = "Llama, Qwen3, Qwen3.5, LFM2 and Gemma 4"
@@ -85,18 +86,16 @@ def patch_model(model: nn.Module, backend: Backend) -> Patch:
     modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
     texts = [module for module in modules.values() if type(module).__name__ in _TEXT_MODELS]
     if not texts:
-        raise deg.ArgumentError(f"`patch` knows the models of {_FAMILIES}, but was given a {type(model).__name__}")
+        raise ArgumentError(f"`patch` knows the models of {_FAMILIES}, but was given a {type(model).__name__}")
     if any(hasattr(text, _MARK) for text in texts):
-        raise deg.ArgumentError("this model is already patched; call `undo()` on the earlier patch first")
+        raise ArgumentError("this model is already patched; call `undo()` on the earlier patch first")
     heads = [module for name, module in modules.items() if name.rpartition(".")[2] in ("lm_head", "score")]
     inside = {module for root in (*texts, *heads) for module in root.modules()}
     if backend is not None:
-        deg.device(backend)
+        discovery.device(backend)
     for weight in (one.weight for one in inside if type(one) is nn.Linear):
         if dtype_name(weight.dtype) not in OPEN_TYPES:
-            raise deg.ArgumentError(
-                f"the model should be in f32, f16 or bf16, but has {dtype_name(weight.dtype)} weights"
-            )
+            raise ArgumentError(f"the model should be in f32, f16 or bf16, but has {dtype_name(weight.dtype)} weights")
 
     done = Patch()
     _select_attention(done, list(modules.values()), texts)

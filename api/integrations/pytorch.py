@@ -15,9 +15,9 @@ import torch
 from deg.compiler.errors import BackendError
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir import host
-from deg.kernels import Kernel, find_kernel
 from deg.runtime import binding, tensors
-from deg.runtime.array import Array
+from deg.runtime.device import Array
+from deg.runtime.dispatch import Dispatcher, find_dispatcher
 from deg.runtime.layout import Shape
 
 
@@ -37,22 +37,20 @@ class _Form:
 _operators: dict[_Form, torch.library.CustomOpDef] = {}
 
 
-def operator_for(
-    kernel: Kernel, /, *args: Any, backend: str | None = None, **kwargs: Any
-) -> tuple[Any, tuple[Any, ...]]:
+def operator_for(kernel: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
     """The custom operator that carries out this call, and its arguments, as `torch.library.opcheck` takes them."""
     arguments = binding.by_name(kernel.spec, args, kwargs)
-    form, operands = _form_of(kernel, arguments, backend)
-    return _operator(kernel, form), operands
+    form, operands = _form_of(kernel.dispatcher, arguments, backend)
+    return _operator(kernel.dispatcher, form), operands
 
 
 @torch.compiler.allow_in_graph
 def compiled_call(fingerprint: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | None) -> Any:
     """Dynamo records a call of this and does not look inside. The later stages see the operator that it calls."""
-    kernel = find_kernel(fingerprint)
+    kernel = find_dispatcher(fingerprint)
     arguments = binding.by_name(kernel.spec, args, kwargs)
     if any(isinstance(value, np.ndarray | Array) for value in arguments.values()):
-        return kernel.dispatcher.call(args, kwargs, backend)  # after a graph break, or while another thread compiles
+        return kernel.call(args, kwargs, backend)  # after a graph break, or while another thread compiles
 
     def run() -> Any:
         form, operands = _form_of(kernel, arguments, backend)
@@ -118,7 +116,7 @@ def _as_returned(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _form_of(kernel: Kernel, arguments: Mapping[str, Any], backend: str | None) -> tuple[_Form, tuple[Any, ...]]:
+def _form_of(kernel: Dispatcher, arguments: Mapping[str, Any], backend: str | None) -> tuple[_Form, tuple[Any, ...]]:
     parameters = kernel.spec.parameters
     scalars = {
         name: value for name, value in arguments.items() if parameters[name].kind == "scalar" and value is not None
@@ -137,13 +135,13 @@ def _form_of(kernel: Kernel, arguments: Mapping[str, Any], backend: str | None) 
     return form, tuple(operands.values())
 
 
-def _operator(kernel: Kernel, form: _Form) -> torch.library.CustomOpDef:
+def _operator(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
     if form not in _operators:
         _operators[form] = _register(kernel, form)
     return _operators[form]
 
 
-def _register(kernel: Kernel, form: _Form) -> torch.library.CustomOpDef:
+def _register(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
     spec, parameters = kernel.spec, kernel.spec.parameters
     reused = {name: parameters[name].reuses or "" for name in form.aliased}
     fixed = dict(form.types) | {name: True for name in form.wanted if parameters[name].optional}
@@ -152,7 +150,7 @@ def _register(kernel: Kernel, form: _Form) -> torch.library.CustomOpDef:
     def run(*operands: Any) -> Any:
         arguments = dict(zip(form.operands, operands, strict=True))
         arguments |= {name: arguments[source] for name, source in reused.items()}
-        results = _as_tuple(kernel.dispatcher.call((), arguments | fixed, form.backend))
+        results = _as_tuple(kernel.call((), arguments | fixed, form.backend))
         return _as_returned([results[order.index(name)] for name in form.wanted])
 
     def fake(*operands: Any) -> Any:

@@ -9,8 +9,8 @@ from deg.compiler.dtypes import DTYPES
 from deg.compiler.errors import BackendError
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.target import Target
-from deg.runtime.array import Array
-from deg.runtime.device import Device, Job, Runner
+from deg.runtime.device import Array, Device
+from deg.runtime.jobs import Job, Runner
 from deg.runtime.layout import Layout
 
 

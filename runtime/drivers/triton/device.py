@@ -14,12 +14,11 @@ from deg.compiler.errors import BackendError
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.target import Target
 from deg.runtime import tensors
-from deg.runtime.array import Array
-from deg.runtime.device import Device, Job, Runner, Step
+from deg.runtime.device import Array, Device
 from deg.runtime.drivers.triton.launch import Launches, failure
 from deg.runtime.drivers.triton.shortcut import shortcut_for
+from deg.runtime.jobs import Example, Job, Runner, Shortcut, Step
 from deg.runtime.layout import Layout, Shape
-from deg.runtime.shortcuts import Example, Shortcut
 
 # The interpreter has no limits of its own, so it plans as a recent NVIDIA card would.
 _INTERPRETER = Target("triton", "Triton's interpreter", "interpreter", shared_bytes=99 * 1024, f64=True)
@@ -142,7 +141,7 @@ class TritonDevice(Device):
 
 
 def _forward_view(operand: Array | torch.Tensor) -> tuple[torch.Tensor, set[int]]:
-    """torch has no negative strides, so this gives a view with those axes turned round, and says which they are."""
+    """torch has no negative strides, so this gives a view with those axes reversed, and says which they are."""
     if not isinstance(operand, Array):
         return operand, set()
     layout = operand.layout
@@ -154,7 +153,7 @@ def _forward_view(operand: Array | torch.Tensor) -> tuple[torch.Tensor, set[int]
 
 def _copy(operands: Sequence[Any]) -> None:
     """Under inference mode any tensor can be written, and autograd records nothing."""
-    (source, source_turned), (target, target_turned) = map(_forward_view, operands)
-    turned = sorted(source_turned ^ target_turned)
+    (source, source_reversed), (target, target_reversed) = map(_forward_view, operands)
+    flipped = sorted(source_reversed ^ target_reversed)
     with _reported("could not copy a tensor"), torch.inference_mode():
-        target.copy_(source.flip(turned) if turned else source)
+        target.copy_(source.flip(flipped) if flipped else source)

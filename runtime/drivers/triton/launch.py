@@ -26,10 +26,10 @@ from deg.compiler.ir import host
 from deg.compiler.ir.plan import Launch, Plan
 from deg.compiler.target import Target
 from deg.runtime import plans, tensors
-from deg.runtime.array import Array
 from deg.runtime.cache import cached_file
-from deg.runtime.device import Job
+from deg.runtime.device import Array
 from deg.runtime.drivers.triton import cuda
+from deg.runtime.jobs import Job
 from deg.runtime.layout import Layout, Shape, dense
 from deg.templates.triton_loader import deg_loaded
 
@@ -163,7 +163,7 @@ def _pass(job: Job, plan: Plan, launch: Launch, places: dict[str, int], place: t
     windows = tuple(
         (places[one.buffer], _matrix(_layout_of(one.buffer, job, plan), one.block)) for one in function.windows
     )
-    parameters = tuple(_parameter(launch.values[name], dtype) for name, dtype in function.parameters)
+    parameters = tuple(plans.word(launch.values[name], dtype).item() for name, dtype in function.parameters)
     draft = _Pass(function, None, launch.groups, buffers, windows, parameters)
     try:
         kernel = _imported(function.source, function.name) if place.type == "cpu" else _compiled(draft, place)
@@ -176,13 +176,6 @@ def _layout_of(buffer: str, job: Job, plan: Plan) -> Layout:
     if scratch := plan.scratch.get(buffer):
         return dense(scratch.dtype, tuple(host.evaluate(extent, job.values) for extent in scratch.shape))
     return job.layouts[buffer]
-
-
-def _parameter(value: Any, dtype: str) -> float | int:
-    if dtype != "f32":
-        return (int(value) + 2**31) % 2**32 - 2**31
-    with np.errstate(over="ignore"):
-        return float(np.float32(value))
 
 
 def _matrix(layout: Layout, block: Shape) -> _Matrix:

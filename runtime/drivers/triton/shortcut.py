@@ -13,9 +13,9 @@ import torch
 from deg.backends.listing import template
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.runtime import trace
-from deg.runtime.array import Array
+from deg.runtime.device import Array
 from deg.runtime.drivers.triton.launch import Launches
-from deg.runtime.shortcuts import DECLINED, Example, Shortcut
+from deg.runtime.jobs import DECLINED, Example, Shortcut
 
 _guards: Any = torch._C._dynamo.guards
 

@@ -9,11 +9,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from deg.compiler.binding import annotation
 from deg.compiler.errors import ArgumentError
 from deg.compiler.front.parser import load_specs
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Parameter, Spec
-from deg.runtime.binding import annotation, by_name
+from deg.runtime.binding import by_name
 from deg.runtime.device import Device
 from deg.runtime.dispatch import Dispatcher
 from deg.runtime.jobs import DECLINED

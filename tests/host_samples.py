@@ -1,6 +1,5 @@
 """Every operation that a manifest's expression can hold, with operands and the host's result."""
 
-from deg.backends.build import manifest
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import node
 from deg.compiler.ir.operations import OPERATIONS, UNARY_FLOAT
@@ -22,5 +21,5 @@ def host_samples():
         expression = node(op, dtype, tuple(node("scalar", "f32", (), name) for name in "abc"[:count]))
         for operands in _INTEGERS if op in _INTEGER else _REALS:
             values = dict(zip("abc", operands, strict=True))
-            samples.append((manifest.tree(expression), values, float(host.evaluate(expression, values))))
+            samples.append((host.tree(expression), values, float(host.evaluate(expression, values))))
     return samples

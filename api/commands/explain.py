@@ -1,12 +1,15 @@
 """`deg-compile --explain`: a launch plan in words."""
 
-import re
 from collections.abc import Iterable, Iterator
 
-from deg.backends.build import launcher, manifest
+from deg.backends.listing import Text, spell
 from deg.commands.variants import label
+from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step
+
+_INFIX = {"add": " + ", "sub": " - ", "mul": " * ", "lt": " < ", "le": " <= ", "eq": " == ", "and": " & ", "or": " | "}
+_INFIX |= {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
 
 
 def explanation(plan: Plan, backend: str) -> str:
@@ -38,4 +41,10 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _formula(value: Expr) -> str:
-    return re.sub(r'v\["(.*?)"\]', r"\1", launcher.python(manifest.tree(value)))
+    def text(tree: object) -> Text:
+        if not isinstance(tree, list):
+            return Text(str(tree))
+        op, operands = tree[0], [text(one) for one in tree[1:]]
+        return spell(_INFIX[op], operands) if op in _INFIX else Text(f"{op}({', '.join(one.code for one in operands)})")
+
+    return text(host.tree(value)).code

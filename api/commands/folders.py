@@ -27,8 +27,7 @@ Kernels = Mapping[Spec, Sequence[Built]]
 def files_for(backend: str, kernels: Kernels, command: str) -> dict[str, bytes]:
     """`command` repeats the build, less its choice of variants. The manifest comes last, to be put in place last."""
     entries = {
-        spec.name: {**manifest.signature_entry(spec), "variants": [one.entry for one in built]}
-        for spec, built in kernels.items()
+        spec.name: manifest.kernel_entry(spec, [one.entry for one in built], backend) for spec, built in kernels.items()
     }
     document: Json = {"version": manifest.VERSION, "backend": backend, "command": command, "kernels": entries}
     variants = [variant for entry in entries.values() for variant in entry["variants"]]
@@ -80,7 +79,7 @@ def _triton_modules(kernels: Kernels, entries: Json, command: str) -> dict[str, 
             stem += "_"
         entry |= {"module": f"{stem}.py", "function": launcher.function_name(spec)}
         rebuild = f"{command} --add -k {shlex.quote(spec.name)}"
-        files[entry["module"]] = launcher.render(spec, entry["variants"], rebuild).encode()
+        files[entry["module"]] = launcher.render(spec, entry, rebuild).encode()
     return files
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deg.backends.build import manifest
 from deg.backends.build.manifest import Json
 from deg.checking import tolerances_for
 from deg.commands.cost import cost_of
@@ -70,9 +69,9 @@ def _entry(spec: Spec, case: Case, program: Program) -> Json:
     for name, tolerance in tolerances_for(program, case).items():
         step = math.ceil(arguments[name].size / _MOST_SAMPLES) | 1
         expected = _encoded(arguments[name].ravel()[::step])
-        tensors[name] |= {"expected": expected, "step": step, "tolerance": manifest.number(tolerance)}
+        tensors[name] |= {"expected": expected, "step": step, "tolerance": host.number(tolerance)}
     options = {name: value for name, value in arguments.items() if name not in tensors}
-    scalars = {name: manifest.number(value) for name, value in options.items() if name in case.scalars}
+    scalars = {name: host.number(value) for name, value in options.items() if name in case.scalars}
     return {
         "label": describe(case),
         "tensors": tensors,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import click
 import numpy as np
 
+from deg.compiler.binding import packing
 from deg.compiler.dtypes import DTYPES, NAMED_TYPES, OPEN_TYPES
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.source import suggest
@@ -81,7 +82,7 @@ def tensor_bytes(spec: Spec, values: host.Values, types: Mapping[str, str]) -> d
         if parameter.is_tensor and all(host.name_of(leaf) in values for leaf in host.inputs(parameter.shape)):
             dtype = types.get(parameter.type, parameter.type)
             *outer, last = (host.evaluate(extent, values) for extent in parameter.shape)
-            sizes[name] = math.prod(outer) * ((last + 1) // 2 if dtype == "u4" else last * DTYPES[dtype].size)
+            sizes[name] = math.prod(outer) * -(-last // packing(dtype)) * DTYPES[dtype].size
     return sizes
 
 

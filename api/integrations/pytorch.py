@@ -18,7 +18,6 @@ from deg.compiler.ir import host
 from deg.runtime import binding, tensors
 from deg.runtime.device import Array
 from deg.runtime.dispatch import Dispatcher, find_dispatcher
-from deg.runtime.layout import Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +30,7 @@ class _Form:
     """Outputs that are the input they reuse. The operator takes that once, so that torch never copies it."""
     wanted: tuple[str, ...]
     """The outputs that the operator returns."""
+    results: tuple[str, ...]
     types: tuple[tuple[str, str], ...]
 
 
@@ -56,7 +56,7 @@ def compiled_call(fingerprint: str, args: Sequence[Any], kwargs: Mapping[str, An
         form, operands = _form_of(kernel, arguments, backend)
         made = _operator(kernel, form)(*(one.detach() if _needs_grad(one) else one for one in operands))
         named = arguments | dict(zip(form.wanted, _as_tuple(made), strict=True))
-        return _as_returned([named[name] for name in binding.result_names(kernel.spec, form.wanted)])
+        return _as_returned([named[name] for name in form.results])
 
     return without_backward(kernel.spec, arguments, run)
 
@@ -118,11 +118,8 @@ def _as_returned(results: Sequence[Any]) -> Any:
 
 def _form_of(kernel: Dispatcher, arguments: Mapping[str, Any], backend: str | None) -> tuple[_Form, tuple[Any, ...]]:
     parameters = kernel.spec.parameters
-    scalars = {
-        name: value for name, value in arguments.items() if parameters[name].kind == "scalar" and value is not None
-    }
-    # A scalar may be symbolic here. It is checked when the operator runs.
-    given, _, types, wanted = binding.sort_arguments(kernel.spec, {**arguments, **dict.fromkeys(scalars, 0)})
+    call, scalars = _sorted(kernel.spec, arguments)
+    given = call.given
     place = next((one.device for one in given.values() if isinstance(one, torch.Tensor)), None)
     for name, value in given.items():
         if not isinstance(value, torch.Tensor):
@@ -131,8 +128,16 @@ def _form_of(kernel: Dispatcher, arguments: Mapping[str, Any], backend: str | No
             )
     aliased = tuple(name for name in given if given[name] is given.get(parameters[name].reuses or ""))
     operands = {name: value for name, value in (given | scalars).items() if name not in aliased}
-    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, tuple(wanted), tuple(types.items()))
+    types = tuple((name, call.values[name]) for name, one in parameters.items() if one.kind == "dtype")
+    outputs = tuple(call.wanted), tuple(call.results)
+    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, *outputs, types)
     return form, tuple(operands.values())
+
+
+def _sorted(spec: Spec, arguments: Mapping[str, Any]) -> tuple[binding.Arguments, dict[str, Any]]:
+    """A scalar may be symbolic here, so it is set apart. It is checked when the operator runs."""
+    scalars = {n: one for n, one in arguments.items() if spec.parameters[n].kind == "scalar" and one is not None}
+    return binding.Arguments(binding.signature_of(spec), {**arguments, **dict.fromkeys(scalars, 0)}), scalars
 
 
 def _operator(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
@@ -145,18 +150,17 @@ def _register(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
     spec, parameters = kernel.spec, kernel.spec.parameters
     reused = {name: parameters[name].reuses or "" for name in form.aliased}
     fixed = dict(form.types) | {name: True for name in form.wanted if parameters[name].optional}
-    order = binding.result_names(spec, form.wanted)
 
     def run(*operands: Any) -> Any:
         arguments = dict(zip(form.operands, operands, strict=True))
         arguments |= {name: arguments[source] for name, source in reused.items()}
         results = _as_tuple(kernel.call((), arguments | fixed, form.backend))
-        return _as_returned([results[order.index(name)] for name in form.wanted])
+        return _as_returned([results[form.results.index(name)] for name in form.wanted])
 
     def fake(*operands: Any) -> Any:
         arguments = dict(zip(form.operands, operands, strict=True))
         arguments |= {name: arguments[source] for name, source in reused.items()}
-        return _as_returned(_empty_outputs(spec, arguments, form))
+        return _as_returned(_empty_outputs(spec, arguments | fixed))
 
     # The spec's own names need not be ones that a schema allows.
     declared, mutated = [], []
@@ -177,29 +181,12 @@ def _register(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
     return operator
 
 
-def _empty_outputs(spec: Spec, arguments: Mapping[str, Any], form: _Form) -> list[torch.Tensor]:
+def _empty_outputs(spec: Spec, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
     """Sizes may be symbolic here, and any test of one would tie the compiled graph to its present value."""
-    given = {name: value for name, value in arguments.items() if spec.parameters[name].is_tensor}
-    scalars = {name: value for name, value in arguments.items() if name not in given}
-    tensor_parameters = {name: one for name, one in spec.parameters.items() if one.is_tensor}
-    if all(leaf.op == "size" for one in tensor_parameters.values() for leaf in host.inputs(one.shape)):
-        spec = dataclasses.replace(
-            spec, parameters=tensor_parameters
-        )  # so that no default, such as N**-0.5, is worked out
-    types = binding.bind_types(spec, given, dict(form.types))
-    leading, extents = binding.flatten_leading(spec, {name: tuple(one.shape) for name, one in given.items()})
-    values = binding.find_dimensions(spec, extents, scalars | _offset_dimensions(spec, extents), types, form.wanted)
-    place = next((one.device for one in given.values() if not one.is_cpu), torch.device("cpu"))
-    forms = [binding.output_form(spec.parameters[name], values, types, leading) for name in form.wanted]
+    call, scalars = _sorted(spec, arguments)
+    call.values |= scalars
+    call.operations = host.OPERATIONS | {"min": torch.sym_min, "max": torch.sym_max}
+    call.follow(binding.signature_of(spec)["sizes"])
+    place = next((one.device for one in call.given.values() if not one.is_cpu), torch.device("cpu"))
+    forms = map(call.form_of, call.wanted.values())
     return [torch.empty(shape, dtype=tensors.torch_dtype(dtype), device=place) for shape, dtype in forms]
-
-
-def _offset_dimensions(spec: Spec, extents: Mapping[str, Shape]) -> dict[str, Any]:
-    """Dimensions that only an extent such as `P + 1` gives. The general search for them would test the size."""
-    pairs = [pair for name, shape in extents.items() for pair in zip(spec.parameters[name].shape, shape, strict=True)]
-    bare, found = {extent for extent, _ in pairs if extent.op == "size"}, {}
-    for extent, actual in pairs:
-        for leaf in host.inputs([extent]):
-            if leaf.op == "size" and leaf not in bare and (offset := extent - leaf).op == "const":
-                found[host.name_of(leaf)] = actual - offset.attr
-    return found

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from deg.backends.build.manifest import Json
 from deg.backends.listing import Namer, template
+from deg.compiler.binding import annotation, stored_as
 from deg.compiler.front.spec import Parameter, Spec
 
 
@@ -21,7 +22,7 @@ def _kernel(spec: Spec, variants: Sequence[Json]) -> Json:
     generics = {name: namer.suffixed(name, "_") for name in used}
 
     def tensor(parameter: Parameter) -> str:
-        return f"Tensor<{generics.get(parameter.type) or json.dumps(parameter.type.replace('u4', 'u8'))}>"
+        return f"Tensor<{generics.get(parameter.type) or json.dumps(stored_as(parameter.type))}>"
 
     def option(parameter: Parameter) -> str:
         if parameter.is_tensor:
@@ -57,7 +58,7 @@ def _kernel(spec: Spec, variants: Sequence[Json]) -> Json:
             results = [tensor(one) for one in (*required, *asked)]
             result = f"[{', '.join(results)}]" if len(results) > 1 else results[0] if results else "void"
             overloads.append((", ".join(filter(None, arguments)), result))
-    forms = [f"{one.name}: {one.type}[{', '.join(one.shape_text)}]" for one in parameters if one.is_tensor]
+    forms = [f"{one.name}: {annotation(one)}" for one in parameters if one.is_tensor]
     doc = [*spec.doc.splitlines(), *[""] * bool(spec.doc), *(f"- `{form}`" for form in forms)]
     doc += ["", f"Built for: {'; '.join(variant['label'] or 'any call' for variant in variants)}"]
     return {

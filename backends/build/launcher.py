@@ -3,56 +3,18 @@
 import builtins
 import json
 import keyword
+import pprint
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any
 
 from deg.backends.build import manifest
 from deg.backends.build.manifest import Json
-from deg.backends.listing import ATOM, OTHER, Namer, Text, identifier, spell, template
+from deg.backends.listing import Namer, identifier, template
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.facts import LARGEST_SIZE
-from deg.compiler.ir.operations import UNARY_FLOAT
 
-# In `listing.spell`'s notation. Where Python would raise, as on dividing by zero, torch gives infinity.
-OPERATIONS = {
-    "add": " + ", "sub": " - ", "mul": " * ", "lt": " < ", "le": " <= ", "eq": " == ", "and": " & ", "or": " | ",
-    "xor": " ^ ", "shr": " >> ", "shl": " << ", "fma": "({3} * {4} + {5})",
-    "neg": "(-{1})", "not": "(not {1})", "abs": "abs({0})", "min": "min({0}, {1})", "max": "max({0}, {1})",
-    "select": "({4} if {3} else {5})", "inf": "math.inf", "nan": "math.nan", "f32": "float({0})", "f64": "float({0})",
-    "pow": "(_real({0}) ** {3}).item()", "round32": "_real({0}).float().item()",
-    "f16": "_real({0}).half().item()", "bf16": "_real({0}).bfloat16().item()",
-    **dict.fromkeys(["div", "quick_div"], "(_real({0}) / {3}).item()"),
-    **dict.fromkeys(["floordiv", "quot"], "({2} // {3} if {3} else 0)"),
-    **dict.fromkeys(["mod", "rem"], "({2} % {3} if {3} else 0)"),
-    **{name: f"_real({{0}}).{name}().item()" for name in (*UNARY_FLOAT, "floor", "round")},
-    **{name: f"int(_real({{0}}).nan_to_num().clamp{DTYPES[name].limits}.item())" for name in ("i32", "i8", "u8")},
-}  # fmt: skip
-_BY_A_CONSTANT = {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
-
-_IMPORTED = ("collections", "contextlib", "math", "tl", "torch", "triton")
-
-
-def python(*expressions: Any) -> str:
-    """Expressions of the manifest, with commas between, in terms of the dictionary `v`."""
-    return ", ".join(_text(one).code for one in expressions)
-
-
-def _text(expression: Any) -> Text:
-    if isinstance(expression, str):
-        return Text(f"v[{_literal(expression)}]")
-    if not isinstance(expression, list):
-        return Text(repr(expression), OTHER if expression < 0 else ATOM)
-    op, *operands = expression
-    certain = op in _BY_A_CONSTANT and isinstance(operands[1], int) and operands[1] != 0
-    return spell((_BY_A_CONSTANT if certain else OPERATIONS)[op], [_text(one) for one in operands])
-
-
-def _literal(value: Any) -> str:
-    """Strings, whole numbers, and lists and dictionaries of them."""
-    return json.dumps(value, ensure_ascii=False)
+_IMPORTED = ("contextlib", "math", "tl", "torch", "triton")
 
 
 def module_name(spec: Spec) -> str:
@@ -67,14 +29,13 @@ def function_name(spec: Spec) -> str:
     return f"{identifier(spec.name)}_" if taken else spec.name
 
 
-def render(spec: Spec, variants: Sequence[Json], command: str) -> str:
-    """Each variant is a manifest entry with a `label` and a `tag`. Each dispatch's `source` is moved out of it."""
-    namer, plans = Namer(), []
+def render(spec: Spec, entry: Json, command: str) -> str:
+    """`entry` is the kernel's in the manifest. Each dispatch's `source` is moved out of it."""
+    namer = Namer()
     helpers: dict[str, None] = {}
     functions: dict[str, tuple[str, str]] = {}  # for each text, its name there and its name in this module
-    for variant in variants:
+    for variant in entry["variants"]:
         tag = identifier(variant["tag"])
-        plans.append(variant | {"plan": "_" + namer.local(f"plan_{tag}")})
         for dispatch in manifest.dispatches_in(variant["steps"]):
             _, *shared, own = dispatch.pop("source").strip().split("\n\n\n")
             helpers |= dict.fromkeys(shared)
@@ -84,16 +45,14 @@ def render(spec: Spec, variants: Sequence[Json], command: str) -> str:
     renamed = [text.replace(f"\ndef {old}(", f"\ndef {new}(") for text, (old, new) in functions.items()]
     return template("build/launcher.py.jinja").render(
         spec=spec,
-        entry=manifest.signature_entry(spec),
+        entry=pprint.pformat(entry, width=120, compact=True, sort_dicts=False),
+        dtypes=DTYPES,
         name=function_name(spec),
         signature=_signature(spec),
         docstring=_docstring(spec.doc),
         functions=[*helpers, *renamed],
-        variants=plans,
-        command=command,
+        command=repr(command),
         largest=LARGEST_SIZE,
-        python=python,
-        literal=_literal,
     )
 
 

@@ -1,65 +1,48 @@
-"""`manifest.json`: signatures and launch plans as plain JSON, for whatever launches code that was built ahead of time.
+"""`manifest.json`: signatures and launch plans as plain JSON, for whatever launches code built ahead of time."""
 
-An expression is a number, a truth value, the name of one of the call's values, or `[op, operand, ...]`, where `op` is
-one of `compiler.operations`, a type to convert to, or `inf` or `nan` with no operand. `compiler.host` defines them.
-"""
-
-import ast
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from deg.compiler.front.spec import Parameter, Spec
-from deg.compiler.ir import host
-from deg.compiler.ir.expr import Expr
+from deg.compiler.binding import all_of, assert_steps, names_in_body, signature_entry
+from deg.compiler.front.spec import Spec
+from deg.compiler.ir.host import tree
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step
 from deg.compiler.ir.program import Variant
 from deg.compiler.ir.tile import Kernel
+from deg.templates.binder import Json
 
 VERSION = 1
 """Raise it, here and in the browser module, with any change that an older reader would misread."""
 
-Json = dict[str, Any]
-
 _SETS = ("absent", "aliased", "even")
 
 
-def tree(value: Expr) -> Any:
-    if value.op == "const":
-        return number(value.attr)
-    if not value.args:
-        return host.name_of(value)
-    return [value.dtype if value.op == "convert" else value.op, *map(tree, value.args)]
+def kernel_entry(spec: Spec, variants: Iterable[Json], backend: str) -> Json:
+    words = ("a torch tensor", "True or False") if backend == "triton" else ("a tensor", "true or false")
+    entry: Json = {"doc": spec.doc, "dimensions": spec.dimensions, "runTime": spec.run_time}
+    entry |= {"typeVariables": spec.type_variables, "typesInBody": sorted(names_in_body(spec) & {*spec.type_variables})}
+    entry |= signature_entry(spec, *words)
+    return entry | {"variants": [one | {"serves": _serves(entry, one)} for one in variants]}
 
 
-def number(value: float) -> Any:
-    """JSON has only finite numbers."""
-    if math.isfinite(value):
-        return value
-    return ["nan"] if math.isnan(value) else ["inf"] if value > 0 else ["neg", ["inf"]]
-
-
-def signature_entry(spec: Spec) -> Json:
-    mentioned = {one.id for line in spec.syntax.body for one in ast.walk(line) if isinstance(one, ast.Name)}
-    return {
-        "doc": spec.doc,
-        "dimensions": spec.dimensions,
-        "runTime": spec.run_time,
-        "typeVariables": spec.type_variables,
-        "typesInBody": [name for name in spec.type_variables if name in mentioned],
-        "parameters": [_parameter_entry(parameter) for parameter in spec.parameters.values()],
-    }
-
-
-def _parameter_entry(parameter: Parameter) -> Json:
-    entry: Json = {"name": parameter.name, "kind": parameter.kind, "type": parameter.type}
-    entry |= {"keywordOnly": parameter.keyword_only, "optional": parameter.optional}
-    if parameter.is_tensor:
-        entry |= {"shape": [*map(tree, parameter.shape)], "shapeText": parameter.shape_text}
-        entry |= {"leading": parameter.leading, "reuses": parameter.reuses}
-    if parameter.optional:
-        entry |= {"default": parameter.default and tree(parameter.default), "defaultText": parameter.default_text}
-    return entry
+def _serves(signature: Json, variant: Json) -> Any:
+    """Whether code that was built ahead of time fits a call. The host adds `y.same` if `y` is what it reuses."""
+    tests = [["eq", name, size] for name, size in variant["sizes"].items()]
+    tests += [["eq", ["rem", name, 8], 0] for name in variant["even"]]
+    tests += [["has", f"{name}.same"] for name in variant["aliased"]]
+    tensors = [one for one in signature["parameters"] if "shape" in one]
+    present = {one["name"]: ["or", *(["has", f"{one['name']}.{fact}"] for fact in ("shape", "new"))] for one in tensors}
+    for name in (one["name"] for one in tensors if one["optional"]):
+        tests.append(["not", present[name] if name in variant["absent"] else ["has", f"{name}.unsized"]])
+    for name, dtype in variant["types"].items():
+        same, users = ["eq", name, ["text", dtype]], [one for one in tensors if one["type"] == name]
+        if name in signature["typeVariables"] and name not in signature["typesInBody"]:
+            # The type of absent tensors matters only if it cannot hold their constants.
+            unused = [["not", present[one["name"]]] for one in users]
+            exact = [["eq", [dtype, one["fill"]], ["round32", one["fill"]]] for one in users if "fill" in one]
+            same = ["or", same, all_of(unused + exact)] if all(one["optional"] for one in users) else same
+        tests.append(same)
+    return all_of(tests)
 
 
 def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
@@ -84,6 +67,7 @@ def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
         "pieces": dict(variant.pieces),
         "wide": variant.wide,
         "asserts": [[tree(condition), text] for condition, text in program.asserts if condition.attr is not True],
+        "checks": list(assert_steps(program)),
         "grains": {name: tensor.grain for name, tensor in program.tensors.items()},
         "scratch": {name: {"dtype": one.dtype, "shape": [*map(tree, one.shape)]} for name, one in plan.scratch.items()},
         "steps": steps(plan.steps),

@@ -1,32 +1,35 @@
-"""Expressions over sizes and scalars alone, which the host works out: shapes, defaults, asserts, grids."""
+"""Expressions over sizes and scalars alone, which the host works out: shapes, defaults, asserts, grids.
 
-import operator
+As data, an expression is a *tree*: a number, a truth value, the name of a value, or `[op, operand, ...]`. `op` is one
+of `operations`, a type to convert to, or `inf` or `nan` with no operand. `["let", name, value, ..., result]` names
+each value in turn.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir import operations
 from deg.compiler.ir.expr import Expr, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
+from deg.templates.binder import EXACT_OPERATIONS, deg_evaluate
 
 Values = Mapping[str, Any]
 
-# On the host integers do not wrap, so that a count too large for a device is seen to be.
-_UNBOUNDED: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "min": min,
-    "max": max,
-    "lt": operator.lt,
-    "eq": operator.eq,
-    "not": operator.not_,
-    "and": operator.and_,
-    "or": operator.or_,
-    "select": lambda condition, a, b: a if condition else b,
-    **dict.fromkeys(["quot", "floordiv"], lambda a, b: a // b if b else 0),
-    **dict.fromkeys(["rem", "mod"], lambda a, b: a % b if b else 0),
+
+def _quietly(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*operands, **options)).item()
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_quietly, function) for name, function in operations.OPERATIONS.items()},
+    **{name: partial(_quietly, operations.convert, dtype=name) for name in DTYPES},
+    **EXACT_OPERATIONS,
 }
 
 
@@ -51,18 +54,27 @@ def evaluate(root: Expr, values: Values) -> Any:
         if not value.args:
             return value.attr if value.op == "const" else values[name_of(value)]
         if value not in done:
-            args = [visit(arg) for arg in value.args]
-            if value.op in _UNBOUNDED:
-                done[value] = _UNBOUNDED[value.op](*args)
-            else:
-                with np.errstate(all="ignore"):
-                    if value.op == "convert":
-                        done[value] = operations.convert(args[0], value.dtype).item()
-                    else:
-                        done[value] = np.asarray(operations.OPERATIONS[value.op](*args)).item()
+            done[value] = OPERATIONS[_operation(value)](*[visit(arg) for arg in value.args])
         return done[value]
 
     return visit(root)
+
+
+def tree(value: Expr) -> Any:
+    if value.op == "const":
+        return number(value.attr)
+    return [_operation(value), *map(tree, value.args)] if value.args else name_of(value)
+
+
+def number(value: float) -> Any:
+    """JSON has only finite numbers."""
+    if math.isfinite(value):
+        return value
+    return ["nan"] if math.isnan(value) else ["inf"] if value > 0 else ["neg", ["inf"]]
+
+
+def _operation(value: Expr) -> str:
+    return value.dtype if value.op == "convert" else value.op
 
 
 def solve(equations: Iterable[tuple[Expr, int]], known: Values) -> dict[str, Any]:
@@ -76,20 +88,24 @@ def solve(equations: Iterable[tuple[Expr, int]], known: Values) -> dict[str, Any
     while progress:
         progress = False
         for extent, actual in pending:
-            unknown = [name_of(leaf) for leaf in inputs([extent]) if name_of(leaf) not in values]
+            unknown = [leaf for leaf in inputs([extent]) if name_of(leaf) not in values]
             if len(unknown) == 1:
-                values[unknown[0]] = actual if extent.op == "size" else _least(extent, unknown[0], actual, values)
+                values[name_of(unknown[0])] = deg_evaluate(inverse(extent, unknown[0], actual), values, OPERATIONS)
                 progress = True
     return values
 
 
-def _least(extent: Expr, name: str, actual: int, values: Values) -> int:
-    def at(guess: int) -> int:
-        return evaluate(extent, {**values, name: guess})
-
-    sign = -1 if at(LARGEST_SIZE) < at(1) else 1
-    low, high = 0, LARGEST_SIZE
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if sign * at(middle) < sign * actual else (low, middle)
-    return low
+def inverse(extent: Expr, unknown: Expr, length: Any) -> Any:
+    """A tree for the least value of `unknown`, from 0 up, with which `extent` reaches the tree `length`."""
+    if extent is unknown:
+        return length
+    if (offset := extent - unknown).op == "const":
+        return ["max", ["sub", length, offset.attr], 0]
+    # A bisection with every step written out, so that a host needs no loop of its own.
+    name, size = name_of(unknown), tree(extent)
+    falls = ["lt", ["let", name, LARGEST_SIZE, size], ["let", name, 1, size]]
+    step = [name, ["quot", ["add", "#low", "#high"], 2], "#short", ["lt", ["mul", "#sign", ["sub", size, "#"]], 0]]
+    step += ["#low", ["select", "#short", ["min", ["add", name, 1], "#high"], "#low"]]
+    step += ["#high", ["select", "#short", "#high", name]]
+    start = ["#", length, "#sign", ["select", falls, -1, 1], "#low", 0, "#high", LARGEST_SIZE]
+    return ["let", *start, *step * LARGEST_SIZE.bit_length(), "#low"]

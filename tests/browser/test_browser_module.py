@@ -234,12 +234,15 @@ def test_a_wrapped_buffer_is_used_in_place_and_never_destroyed(js):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("deg.ops.affine(x, counting([5]))", "affine: `w` should have the shape [C] = [4], but has [5]"),
+        ("deg.ops.affine(x, counting([5]))", "affine: `w` should have the shape [C] = [4] (C from `x`), but has [5]"),
         ("deg.ops.affine(x, x)", "`w` should have the shape [C], but has [2, 4]"),
         ("deg.ops.affine(x, { y: counting([2, 4], 'f16') })", "`y` should be f32, like `x`, but is f16"),
-        ("deg.ops.affine(x, { y: counting([1, 2, 4]) })", "= [2, 4], but has [1, 2, 4]"),
+        ("deg.ops.affine(x, { y: counting([1, 2, 4]) })", "the leading axes [2], like `x`, but has [1, 2]"),
         ("deg.ops.affine(counting([4], 'i32'))", "`x` should be f32, f16 or bf16, but is i32"),
-        ("deg.ops.affine(new Float32Array(4))", "`x` should be a tensor T[*R, C], but is an instance of Float32Array"),
+        (
+            "deg.ops.affine(new Float32Array(4))",
+            "`x` should be a tensor of T[*R, C], but is an instance of Float32Array",
+        ),
         ("deg.ops.affine()", "`x` is missing"),
         ("deg.ops.affine(x, null, 3)", "it takes at most 2 tensors (x, w)"),
         ("deg.ops.affine(x, { shfit: 1 })", "it has no parameter `shfit`"),

@@ -10,7 +10,6 @@ from host_samples import host_samples
 from support import SPECS, has_gpu, library
 
 import deg
-from deg.backends.build import launcher
 from deg.checking import Trial
 
 DEVICE = "cuda" if has_gpu() else "cpu"
@@ -93,8 +92,8 @@ def test_a_plan_with_a_loop_and_scratch_under_awkward_names(own):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda: {"x": counting(2, 4), "w": counting(5)}, r"`w` should have the shape \[4\], but has \[5\]"),
-        (lambda: {"x": counting(2, 4), "y": counting(2, 4).half()}, "`y` should be f32, but is f16"),
+        (lambda: {"x": counting(2, 4), "w": counting(5)}, r"`w` should have the shape \[C\] = \[4\]"),
+        (lambda: {"x": counting(2, 4), "y": counting(2, 4).half()}, "`y` should be f32, like `x`, but is f16"),
         (lambda: {"x": counting(4).int()}, "`x` should be f32, f16 or bf16"),
         (lambda: {"x": [1.0]}, "`x` should be a torch tensor"),
         (lambda: {"x": counting(4), "shift": "1"}, "`shift` should be a number"),
@@ -110,7 +109,8 @@ def test_a_bad_argument_is_named(own, arguments, message):
 def test_every_operation_means_what_it_does_on_the_host(own):
     trees, values, want = zip(*host_samples(), strict=True)
     names = own["affine"].__globals__
-    got = [float(eval(launcher.python(tree), names, {"v": v})) for tree, v in zip(trees, values, strict=True)]
+    evaluate, operations = names["deg_evaluate"], names["_Call"].operations
+    got = [float(evaluate(tree, known, operations)) for tree, known in zip(trees, values, strict=True)]
     np.testing.assert_allclose(got, want, rtol=1e-12)
 
 

@@ -65,8 +65,7 @@ export const FORMATS = {
 /** @param {string} dtype */
 export function formatOf(dtype) {
   if (Object.hasOwn(FORMATS, dtype)) return FORMATS[/** @type {DType} */ (dtype)];
-  const hint = dtype === "u4" ? " (a u4 argument is a u8 tensor with two values a byte)" : "";
-  throw new ArgumentError(`a dtype is one of ${Object.keys(FORMATS).join(", ")}, not ${shown(dtype)}${hint}`);
+  throw new ArgumentError(`a dtype is one of ${Object.keys(FORMATS).join(", ")}, not ${shown(dtype)}`);
 }
 
 /** The number that a tensor of this type holds for `value`. @param {number} value @param {string} dtype */

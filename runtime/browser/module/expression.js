@@ -2,23 +2,23 @@
 // Truth values are 0 and 1. Sums and products do not wrap, so that a count too large for a device is seen to be.
 
 import { FORMATS, rounded } from "./dtypes.js";
+import { listed } from "./errors.js";
 
 /** @import { Expression, Known } from "./manifest.js" */
 
 /** The limit on a dimension, and on the rows of one pass. */
 export const LARGEST_SIZE = 2 ** 31 - 2 ** 20;
 
-/** @typedef {(...operands: number[]) => number} Operation */
+/** @typedef {(...operands: any[]) => any} Operation */
 
 /** @type {Operation} */
 const floorDivide = (a, b) => (b ? Math.floor(a / b) : 0);
 /** @type {Operation} */
 const modulo = (a, b) => (b ? a - Math.floor(a / b) * b : 0);
 
-/** @param {"i32" | "i8" | "u8"} dtype @returns {Operation} */
-function saturate(dtype) {
-  const [low, high] = FORMATS[dtype].range ?? [];
-  return (x) => Math.min(Math.max(Math.trunc(x) || 0, Number(low)), Number(high));
+/** @param {string} dtype @param {[number, number]} [range] @returns {Operation} */
+function conversion(dtype, range) {
+  return range ? (x) => Math.min(Math.max(Math.trunc(x) || 0, range[0]), range[1]) : (x) => rounded(x, dtype);
 }
 
 /** By its series in x · (2x²)ⁿ / (2n + 1)!!, whose terms all have one sign. @type {Operation} */
@@ -55,7 +55,7 @@ export const OPERATIONS = {
   not: (a) => +!a,
   lt: (a, b) => +(a < b),
   le: (a, b) => +(a <= b),
-  eq: (a, b) => +(a === b),
+  eq: (a, b) => +(Array.isArray(a) ? String(a) === String(b) : a === b),
   select: (condition, a, b) => (condition ? a : b),
   abs: Math.abs,
   floor: Math.floor,
@@ -72,64 +72,34 @@ export const OPERATIONS = {
   erf,
   sin: Math.sin,
   cos: Math.cos,
+  ...Object.fromEntries(Object.entries(FORMATS).map(([dtype, { range }]) => [dtype, conversion(dtype, range)])),
+  at: (items, key) => (Array.isArray(items) ? items.at(key) : items[key]),
+  in: (key, table) => +Object.hasOwn(table, key),
+  len: (axes) => axes.length,
+  product: (axes) => product(axes),
+  front: (axes, rest) => axes.slice(0, axes.length - rest),
+  list: (...items) => items,
+  append: (axes, ...items) => [...axes, ...items],
+  commas: (count) => count.toLocaleString("en"),
+  aside: (...notes) => (notes.some(Boolean) ? ` (${notes.filter(Boolean).join(", ")})` : ""),
   f64: (x) => x,
-  f32: (x) => x,
-  f16: (x) => rounded(x, "f16"),
-  bf16: (x) => rounded(x, "bf16"),
-  i32: saturate("i32"),
-  i8: saturate("i8"),
-  u8: saturate("u8"),
+  f32: (x) => x, // the working type: only `round32` rounds to it
 };
 
-/** @param {Expression} expression @param {Known} known @returns {number} */
+/** @param {Expression} expression @param {Known} known @returns {any} */
 export function evaluate(expression, known) {
-  if (typeof expression === "string") return Number(known.get(expression));
-  if (!Array.isArray(expression)) return Number(expression);
+  if (typeof expression === "string") return known.get(expression);
+  if (!Array.isArray(expression)) return typeof expression === "boolean" ? +expression : expression;
   const [op, ...operands] = expression;
-  return OPERATIONS[op](...operands.map((operand) => evaluate(operand, known)));
-}
-
-/** The names in these expressions that have no value yet. @param {Expression[]} roots @param {Known} known */
-export function unknownsIn(roots, known) {
-  /** @type {Set<string>} */
-  const found = new Set();
-  const pending = [...roots];
-  for (const one of pending) {
-    if (Array.isArray(one)) pending.push(...one.slice(1));
-    else if (typeof one === "string" && !known.has(one)) found.add(one);
+  if (op === "has") return +known.has(String(operands[0]));
+  if (op === "text") {
+    const parts = operands.map((part, at) => (at % 2 ? evaluate(part, known) : part));
+    return parts.map((part) => (Array.isArray(part) ? listed(part) : part)).join("");
   }
-  return [...found];
-}
-
-/**
- * Adds to `known` the dimensions that the extents of tensors give. The caller checks that every equation then holds.
- * A bare name binds first. An expression with one unknown, such as `P + 1`, then gives the least value that fits.
- * @param {[Expression, number][]} equations @param {Known} known @param {string[]} dimensions
- */
-export function solve(equations, known, dimensions) {
-  for (const [extent, actual] of equations) {
-    if (typeof extent === "string" && dimensions.includes(extent) && !known.has(extent)) known.set(extent, actual);
-  }
-  for (let before = -1; before < known.size;) {
-    before = known.size;
-    for (const [extent, actual] of equations) {
-      const [name, ...others] = unknownsIn([extent], known);
-      if (!others.length && dimensions.includes(name)) known.set(name, least(extent, name, actual, new Map(known)));
-    }
-  }
-}
-
-/** @param {Expression} extent @param {string} name @param {number} actual @param {Known} known */
-function least(extent, name, actual, known) {
-  const at = (/** @type {number} */ guess) => evaluate(extent, known.set(name, guess));
-  const sign = at(LARGEST_SIZE) < at(1) ? -1 : 1;
-  let [low, high] = [0, LARGEST_SIZE];
-  while (low < high) {
-    const middle = Math.floor((low + high) / 2);
-    if (sign * at(middle) < sign * actual) low = middle + 1;
-    else high = middle;
-  }
-  return low;
+  if (op !== "let") return OPERATIONS[op](...operands.map((operand) => evaluate(operand, known)));
+  const named = new Map(known);
+  for (let at = 1; at < operands.length; at += 2) named.set(String(operands[at - 1]), evaluate(operands[at], named));
+  return evaluate(operands[operands.length - 1], named);
 }
 
 /** @param {readonly number[]} factors */

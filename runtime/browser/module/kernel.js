@@ -3,7 +3,7 @@
 // Code built ahead of time takes dense tensors, all of them present. So an absent input is filled with its constant,
 // an unwanted output goes to scratch, and any other view is staged through a dense copy.
 
-import { bind, isTensor, shapeOf, storedType, typeOf } from "./binding.js";
+import { Call, isTensor } from "./binding.js";
 import { boundBytes, copyItems, itemsFor } from "./dispatch.js";
 import { bytesOf, formatOf } from "./dtypes.js";
 import { ArgumentError, DegError } from "./errors.js";
@@ -15,7 +15,6 @@ import { Tensor } from "./tensor.js";
 import { chooseVariant, isSameView } from "./variants.js";
 
 /** @import { Batch } from "./batch.js" */
-/** @import { Call } from "./binding.js" */
 /** @import { Operand } from "./dispatch.js" */
 /** @import { Context } from "./library.js" */
 /** @import { Signature, TensorParameter, Variant } from "./manifest.js" */
@@ -46,23 +45,19 @@ export class Kernel {
   #call(args) {
     const { context } = this;
     context.queue.ensureAlive();
-    const call = bind(context, this.signature, args);
+    const call = new Call(context, this.signature, args);
     const variant = chooseVariant(context, this.name, call);
-    for (const [condition, text] of variant.asserts) {
-      if (!evaluate(condition, call.known)) {
-        const facts = [...call.known].map(([name, value]) => `${name} = ${value}`);
-        throw new ArgumentError(`it needs \`${text}\`, but ${facts.join(", ")}`);
-      }
-    }
-    const fresh = call.wanted.map((one) => Tensor.empty(context, shapeOf(one, call), storedType(one, call.types)));
+    for (const [name, dtype] of Object.entries(variant.types)) call.known.set(name, dtype);
+    call.follow(variant.checks);
+    const fresh = call.wanted.map((one) => Tensor.empty(context, ...call.formOf(one)));
     const tensors = new Map([
       ...call.given,
       ...call.wanted.map(({ name }, place) => /** @type {const} */ ([name, fresh[place]])),
     ]);
     context.perform(this.name, (batch) => this.#items(batch, call, variant, tensors), fresh);
 
-    const outputs = this.signature.parameters.filter((one) => one.kind === "out" && !one.optional);
-    const results = [...outputs, ...call.wanted.filter((one) => one.optional)].map(({ name }) => tensors.get(name));
+    const names = new Set([...this.signature.results, ...call.wanted.map(({ name }) => name)]);
+    const results = [...names].map((name) => tensors.get(name));
     return results.length > 1 ? results : results[0];
   }
 
@@ -84,14 +79,13 @@ export class Kernel {
     /** @type {Map<string, Operand>} */
     const operands = new Map();
     const [before, after] = /** @type {import("./batch.js").Item[][]} */ ([[], []]);
-    const types = new Map(Object.entries(variant.types));
     for (const parameter of used) {
       const { name, kind } = parameter;
       const tensor = tensors.get(name);
       if (tensor && !staged.has(name)) operands.set(name, tensor);
-      else if (!tensor && kind === "in") operands.set(name, this.#constant(parameter, { ...call, types }));
+      else if (!tensor && kind === "in") operands.set(name, this.#constant(parameter, call));
       else {
-        const twin = Tensor.empty(context, shapeOf(parameter, call), storedType(parameter, types), scratch);
+        const twin = Tensor.empty(context, ...call.formOf(parameter), scratch);
         operands.set(name, twin);
         if (tensor && kind !== "out") before.push(...copyItems(context, tensor, twin));
         if (tensor && written.has(name)) after.push(...copyItems(context, twin, tensor));
@@ -107,8 +101,7 @@ export class Kernel {
   /** An absent input as a tensor. @param {TensorParameter} parameter @param {Call} call */
   #constant(parameter, call) {
     const { context } = this;
-    const [shape, dtype] = [shapeOf(parameter, call), storedType(parameter, call.types)];
-    const value = evaluate(parameter.default ?? 0, call.known) * (typeOf(parameter, call.types) === "u4" ? 17 : 1);
+    const [[shape, dtype], value] = [call.formOf(parameter), evaluate(parameter.fill ?? 0, call.known)];
     const [key, count] = [`${parameter.name} ${dtype}`, product(shape)];
     let kept = this.#constants.get(key);
     if (!kept || !Object.is(kept.value, value) || kept.tensor.byteLength < count * formatOf(dtype).size) {

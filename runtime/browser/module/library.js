@@ -124,6 +124,9 @@ async function readManifest(url) {
     const found = `manifest.json is version ${manifest?.version} for ${manifest?.backend}`;
     throw new BackendError(`${found}, and this deg.js reads version ${VERSION} for wgsl; run deg-compile again`);
   }
+  if (!Object.values(manifest.kernels).every((one) => one.checks)) {
+    throw new BackendError("manifest.json is older than this deg.js; run deg-compile again");
+  }
   return manifest;
 }
 

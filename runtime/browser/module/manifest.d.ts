@@ -1,12 +1,21 @@
-// The form of manifest.json, as backends/manifest.py writes it.
+// The form of manifest.json, as backends/build/manifest.py and compiler/binding.py write it.
 
 import type { DType } from "./api.js";
 
-/** A constant, the name of one of the call's values, or an operation and its operands. */
-export type Expression = number | boolean | string | [string, ...Expression[]];
+/** A constant (a table too), the name of one of the call's values, or an operation and its operands. */
+export type Expression = number | boolean | null | object | string | [string, ...Expression[]];
 
-/** A call's dimensions and scalars, by name. */
-export type Known = Map<string, number>;
+/** A call's values by name: its dimensions, scalars and types, and facts about its arguments. */
+export type Known = Map<string, any>;
+
+/** Sets `name` or refuses the call; it is skipped if `name` is set, one of `needs` is not, or `unless` holds. */
+export interface BindingStep {
+  name?: string;
+  needs?: string[];
+  unless?: Expression;
+  value?: Expression;
+  refuse?: Expression;
+}
 
 export interface Manifest {
   version: number;
@@ -27,7 +36,16 @@ export interface Signature {
   runTime: string[];
   typeVariables: string[];
   typesInBody: string[];
+  /** Type variables and `dtype` parameters; dimensions and scalars; the outputs that every call returns. */
+  types: string[];
+  numbers: string[];
+  results: string[];
   parameters: Parameter[];
+  /** A call takes these three lists of steps in turn, then its variant's `checks`. */
+  kinds: BindingStep[];
+  sizes: BindingStep[];
+  checks: BindingStep[];
+  messages: Record<string, Expression>;
   variants: Variant[];
 }
 
@@ -50,6 +68,10 @@ export interface TensorParameter extends Parameter {
   /** Whether the first axis stands for any number of axes. */
   leading: boolean;
   reuses: string | null;
+  storedShape: Expression;
+  storedType: Expression;
+  /** The stored element of an absent input. */
+  fill?: Expression;
 }
 
 export interface Variant {
@@ -64,7 +86,10 @@ export interface Variant {
   even: string[];
   /** Tensors that it binds in several pieces, and how many. */
   pieces: Record<string, number>;
+  /** Whether it fits a call, by all of the above but `pieces`. */
+  serves: Expression;
   asserts: [Expression, string][];
+  checks: BindingStep[];
   /** For each tensor that it uses, the count of elements that its offset is a multiple of, and is counted in. */
   grains: Record<string, number>;
   scratch: Record<string, { dtype: DType; shape: Expression[] }>;

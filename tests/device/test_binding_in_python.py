@@ -1,0 +1,59 @@
+"""The table of calls, on the two hosts in Python."""
+
+import pytest
+import torch
+from binding_table import CALLS, IDS, SPEC, Ones, outcome_for
+from generated_modules import generated
+from support import has_gpu, load_text
+
+import deg
+from deg.runtime import tensors
+
+DEVICE = "cuda" if has_gpu() else "cpu"
+
+
+@pytest.fixture(scope="module")
+def functions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("binding")
+    (folder / "table.deg").write_text(SPEC, encoding="utf-8")
+    return generated(folder, folder / "table.deg")
+
+
+def outcome(function, arguments, refusal, **options):
+    made = {
+        name: torch.ones(one.shape, dtype=tensors.torch_dtype(one.dtype), device=DEVICE)
+        for name, one in arguments.items()
+        if isinstance(one, Ones)
+    }
+    try:
+        results = function(**arguments | made, **options)
+    except refusal as error:
+        return str(error)
+    return [
+        [tensors.dtype_name(one.dtype), list(one.shape), next(iter(one.ravel().tolist()), None)]
+        for one in (results if isinstance(results, tuple) else [results])
+    ]
+
+
+@pytest.mark.parametrize(("name", "arguments", "expected"), CALLS, ids=IDS)
+def test_the_runtime(name, arguments, expected):
+    want = outcome_for(name, expected, "a NumPy array, a torch tensor or a device array")
+    assert outcome(load_text(SPEC)[name], arguments, deg.ArgumentError, backend="reference") == want
+
+
+@pytest.mark.parametrize(("name", "arguments", "expected"), CALLS, ids=IDS)
+def test_a_generated_module(functions, name, arguments, expected):
+    assert outcome(functions[name], arguments, ValueError) == outcome_for(name, expected, "a torch tensor")
+
+
+def test_an_absent_tensor_of_no_known_size_needs_a_variant_without_it(tmp_path):
+    spec, ids = tmp_path / "look_up.deg", torch.tensor([0, 1000], device=DEVICE)
+    spec.write_text(
+        "@kernel(batch=S, dynamic=[V])\n@case(S=2, V=3)\n"
+        "def look_up(ids: i32[S], table: f32[V] = 7, *, y: out(f32[S])):\n    y[s] = table[ids[s]]\n"
+    )
+    with pytest.raises(ValueError, match=r"no argument settles V, .* pass `table` as a tensor"):
+        generated(tmp_path / "cases", spec)["look_up"](ids)
+    with deg.trace(tmp_path / "calls.json"):
+        deg.load(spec).look_up(ids, backend="reference")
+    assert generated(tmp_path / "traced", spec, "--from", tmp_path / "calls.json")["look_up"](ids).tolist() == [7, 7]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from binding_table import CALLS, IDS, SPEC, Ones, outcome_for
 from generated_modules import generated
-from support import has_gpu, load_text
+from support import SPECS, has_gpu, load_text
 
 import deg
 from deg.runtime import tensors
@@ -57,3 +57,12 @@ def test_an_absent_tensor_of_no_known_size_needs_a_variant_without_it(tmp_path):
     with deg.trace(tmp_path / "calls.json"):
         deg.load(spec).look_up(ids, backend="reference")
     assert generated(tmp_path / "traced", spec, "--from", tmp_path / "calls.json")["look_up"](ids).tolist() == [7, 7]
+
+
+def test_a_generated_library_kernel_refuses_what_the_runtime_does(tmp_path):
+    q, k = torch.ones(1, 3, 4, 64, device=DEVICE), torch.ones(1, 3, 2, 64, device=DEVICE)
+    attention = generated(tmp_path, SPECS, "-k", "attention", "--set", "T=f32")["attention"]
+    assert attention(q, k, k, causal=True).shape == q.shape
+    for function, refusal in ((attention, ValueError), (deg.ops.attention, deg.ArgumentError)):
+        with pytest.raises(refusal, match="attention: `causal` should be True or False, but is 7"):
+            function(q, k, k, causal=7)

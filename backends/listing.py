@@ -12,13 +12,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
 from deg import templates
 from deg.compiler.ir.expr import Expr, walk
-from deg.compiler.ir.tile import Instruction, expressions, flatten
+from deg.compiler.ir.tile import Block, Comment, Defining, Evaluate, For, If, Instruction, Stage, expressions, targets
 
 ATOM, PRODUCT, SUM, OTHER = range(4)
 _LEVELS = {" * ": PRODUCT, " / ": PRODUCT, " + ": SUM, " - ": SUM}
@@ -38,10 +38,13 @@ class Text(NamedTuple):
 
 @dataclass
 class Line:
+    """What a template needs to spell one instruction."""
+
     kind: str
+    """Which form of the template's `block` macro."""
     name: str = ""
     args: list[str] = field(default_factory=list)
-    attr: Any = None
+    dtype: str = ""
     body: list[Line] = field(default_factory=list)
 
 
@@ -136,7 +139,7 @@ class Listing:
     def expression(self, value: Expr) -> Text:
         raise NotImplementedError
 
-    def instruction(self, one: Instruction) -> Line | None:
+    def instruction(self, one: Instruction) -> Line:
         raise NotImplementedError
 
     def text(self, value: Expr, named: bool = False) -> Text:
@@ -156,14 +159,13 @@ class Listing:
                     self.readers[leaf].append(value)
         return text
 
-    def declare(self, variable: Expr | None) -> str:
-        assert variable is not None
+    def declare(self, variable: Expr) -> str:
         self.names[variable] = Text(self.namer.local(variable.attr.name))
         if variable.attr.mutable:
             self.readers[variable] = []
         return self.names[variable].code
 
-    def forget(self, variable: Expr | None) -> None:
+    def forget(self, variable: Expr) -> None:
         """Drops what was computed from a variable that has changed."""
         if variable in self.readers:
             for value in self.readers[variable]:
@@ -174,22 +176,23 @@ class Listing:
         outer, self.lines = self.lines, []
         self.scopes.append([])
         for one in body:
-            if one.kind in ("keep", "stage"):
-                self.text(one.args[0], named=True)
-            elif one.kind == "comment":
-                self.lines += [Line("comment", attr=one.attr)] * bool(one.attr)
-            elif line := self.instruction(one):
-                self.lines.append(line)
-                self.forget(one.target)
+            match one:
+                case Evaluate(value) | Stage(value):
+                    self.text(value, named=True)
+                case Comment(text):
+                    self.lines += [Line("comment", args=[text])] * bool(text)
+                case _:
+                    line = self.instruction(one)
+                    self.lines.append(line)
+                    if isinstance(one, Defining):
+                        self.forget(one.target)
         for value in self.scopes.pop():
             self.names.pop(value, None)
         inner, self.lines = self.lines, outer
         return inner
 
-    def nested(self, one: Instruction, args: list[str]) -> Line:
-        """A `for`, `while` or `if`."""
-        if one.kind != "if":
-            for inner in flatten(one.body):
-                self.forget(inner.target)
-        name = self.declare(one.target) if one.target else ""
-        return Line(one.kind, name, args, one.attr, self.block(one.body))
+    def nested(self, one: Block, args: list[str]) -> Line:
+        for changed in () if isinstance(one, If) else targets(one.body):
+            self.forget(changed)
+        name, step = (self.declare(one.target), [str(one.stepping.step)]) if isinstance(one, For) else ("", [])
+        return Line(type(one).__name__.lower(), name, args + step, body=self.block(one.body))

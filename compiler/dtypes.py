@@ -13,6 +13,14 @@ class DType:
     numpy: np.dtype
     computed_in: str
     limits: tuple[int, int] | None = None
+    tensor: bool = True
+    """Whether a spec's tensor can have it."""
+    open: bool = False
+    """Whether a type variable such as `T` may stand for it."""
+    matrix: bool = False
+    """Whether matrix units take it as it is."""
+    packed_in: str = ""
+    """If given, two of its values share an element of this type, the first in the low bits."""
 
     @property
     def size(self) -> int:
@@ -20,23 +28,22 @@ class DType:
 
 
 DTYPES = {
-    "f64": DType(np.dtype(np.float64), "f64"),
-    "f32": DType(np.dtype(np.float32), "f32"),
-    "f16": DType(np.dtype(np.float16), "f32"),
-    "bf16": DType(np.dtype(ml_dtypes.bfloat16), "f32"),
-    "i64": DType(np.dtype(np.int64), "i32", (-(2**63), 2**63 - 1)),
+    "f32": DType(np.dtype(np.float32), "f32", open=True),
+    "f16": DType(np.dtype(np.float16), "f32", open=True, matrix=True),
+    "bf16": DType(np.dtype(ml_dtypes.bfloat16), "f32", open=True, matrix=True),
     "i32": DType(np.dtype(np.int32), "i32", (I32_MIN, I32_MAX)),
-    "i8": DType(np.dtype(np.int8), "i32", (-128, 127)),
+    "i8": DType(np.dtype(np.int8), "i32", (-128, 127), matrix=True),
     "u8": DType(np.dtype(np.uint8), "i32", (0, 255)),
-    "u4": DType(np.dtype(np.uint8), "i32", (0, 15)),
+    "u4": DType(np.dtype(np.uint8), "i32", (0, 15), packed_in="u8"),
     "bool": DType(np.dtype(np.bool_), "bool"),
+    "f64": DType(np.dtype(np.float64), "f64", tensor=False),
+    "i64": DType(np.dtype(np.int64), "i32", (-(2**63), 2**63 - 1), tensor=False),
 }
 
-HALVES = ("f16", "bf16")
-OPEN_TYPES = ("f32", *HALVES)
-"""What a type variable such as `T` may stand for."""
-FLOATS = ("f64", *OPEN_TYPES)
-TENSOR_TYPES = (*OPEN_TYPES, "i32", "i8", "u8", "u4", "bool")
-SCALAR_TYPES = ("f32", "i32", "bool")
+FLOATS = tuple(name for name, row in DTYPES.items() if row.computed_in in ("f32", "f64"))
+HALVES = tuple(name for name in FLOATS if DTYPES[name].size == 2)
+OPEN_TYPES = tuple(name for name, row in DTYPES.items() if row.open)
+TENSOR_TYPES = tuple(name for name, row in DTYPES.items() if row.tensor)
+SCALAR_TYPES = tuple(name for name in TENSOR_TYPES if DTYPES[name].computed_in == name)
 NAMED_TYPES = (*TENSOR_TYPES, "f64")
 """The types that a spec can name."""

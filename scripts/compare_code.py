@@ -157,7 +157,7 @@ def compare(commit: str, pattern: str, targets: list[str], show: bool) -> bool:
     old = {key: text for key, text in old.items() if re.search(pattern, key.split()[0]) and key.split()[-1] in targets}
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     for key in changed if show else []:
-        before, after = (one.get(key, "").splitlines() for one in (old, new))
+        before, after = (re.sub(r"\bv\d+\b", "v", one.get(key, "")).splitlines() for one in (old, new))
         print("\n".join(difflib.unified_diff(before, after, key, key, lineterm="", n=1)))
     for (kernel, target), count in Counter((key.split()[0], key.split()[-1]) for key in changed).items():
         print(f"{kernel} for {target}: {count}")

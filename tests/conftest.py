@@ -15,6 +15,7 @@ def pytest_configure(config):
     if not has_gpu():
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("DEG_VULKAN_VALIDATION", "1")
+    os.environ["DEG_VERIFY"] = "1"
     os.environ.pop("DEG_BACKEND", None)
     if not hasattr(config, "workerinput"):  # parallel workers share the first process's folder
         folder = os.environ["DEG_CACHE_DIR"] = tempfile.mkdtemp(prefix="deg-tests-")

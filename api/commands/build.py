@@ -40,7 +40,8 @@ class Task:
     kernel: str
     variant: Variant
     backend: str
-    explain: bool
+    explain: int
+    """1 for the plan in words, and 2 for the IRs too."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def build(task: Task) -> Built | Refused:
         entry = entry_for(plan, task.backend)
     except (ArgumentError, UnsupportedError) as refusal:
         return Refused(str(refusal))
-    text = explanation(plan, task.backend) if task.explain else ""
+    text = explanation(plan, task.backend, task.explain > 1) if task.explain else ""
     return Built(entry, text, page.cases_for(spec, program) if task.backend == "wgsl" else ())
 
 

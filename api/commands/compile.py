@@ -53,7 +53,7 @@ Wanted = Iterator[tuple[Spec, Variant]]
     help="Builds the variants that deg.trace noted, in place of the cases. Repeatable.",
 )
 @click.option("--add", is_flag=True, help="Keeps the variants of the last build too.")
-@click.option("--explain", is_flag=True, help="Prints each variant's schedules, passes and tiles.")
+@click.option("--explain", count=True, help="Prints each variant's schedules, passes and tiles; twice, its IRs too.")
 @common.jobs_option
 @click.version_option(package_name="deg-compile")
 def compile_specs(
@@ -64,7 +64,7 @@ def compile_specs(
     sets: tuple[str, ...],
     traces: tuple[Path, ...],
     add: bool,
-    explain: bool,
+    explain: int,
     jobs: int | None,
 ) -> None:
     """Compiles specs ahead of time, one variant for each of their cases.

@@ -7,16 +7,19 @@ from deg.commands.variants import label
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step
+from deg.compiler.ir.text import kernel_text, program_text
 
 _INFIX = {"add": " + ", "sub": " - ", "mul": " * ", "lt": " < ", "le": " <= ", "eq": " == ", "and": " & ", "or": " | "}
 _INFIX |= {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
 
 
-def explanation(plan: Plan, backend: str) -> str:
+def explanation(plan: Plan, backend: str, with_ir: bool = False) -> str:
     lines = [f"note: {note}" for note in plan.notes]
     for name, tensor in plan.scratch.items():
         lines.append(f"scratch {name}: {tensor.dtype}[{', '.join(map(_formula, tensor.shape))}]")
     lines += _steps(plan.steps) if plan.steps else ["nothing to run"]
+    if with_ir:
+        lines += "\n".join([program_text(plan.program), *map(kernel_text, plan.kernels)]).splitlines()
     title = " ".join(filter(None, [plan.program.name, label(plan.program.variant), f"for {backend}"]))
     return "\n".join([title, *_indented(lines)])
 

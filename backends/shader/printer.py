@@ -1,21 +1,20 @@
-"""Spells a tile kernel as WGSL or GLSL."""
+"""Spells per-thread code as WGSL or GLSL."""
 
 from __future__ import annotations
 
 import math
 import re
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from deg.backends.code import Binding, Shader
+from deg.backends.compiled import Binding, Shader
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, spell, template
+from deg.backends.shader import instructions
 from deg.backends.shader.dialects import DIALECTS, Dialect
-from deg.backends.shader.dot import Dots
-from deg.backends.shader.matrix import Matrices
-from deg.backends.shader.threads import Butterfly
+from deg.backends.shader.instructions import Butterfly, WriteBits, WriteWords
+from deg.backends.shader.options import InFragments, ShaderOptions
 from deg.backends.shader.words import COUNTS
 from deg.compiler.dtypes import FLOATS, HALVES, I32_MIN
 from deg.compiler.errors import UnsupportedError
@@ -23,7 +22,7 @@ from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import VECTOR_BYTES
-from deg.compiler.ir.tile import Instruction, Kernel
+from deg.compiler.ir.tile import Assign, Barrier, Block, Instruction, Kernel, Let, While
 from deg.compiler.target import Target
 
 _SHARED_FAN_IN = 8  # threads whose values one step of a butterfly reads from workgroup memory
@@ -52,9 +51,11 @@ class _Shader(Listing):
     always_named = ("words",)
     never_named = ("part", "shared", "fragment", "row_scales", "uniform", "across")
 
-    def __init__(self, code: Dots, plan: Plan, dialect: Dialect) -> None:
-        super().__init__(code.blocks[0], code.labels)
-        self.dialect, kernel, pieces = dialect, code.kernel, dict(plan.program.variant.pieces)
+    def __init__(self, kernel: Kernel, code: Kernel, plan: Plan, dialect: Dialect) -> None:
+        super().__init__(code.body[1:], code.labels)
+        self.dialect, pieces = dialect, dict(plan.program.variant.pieces)
+        self.butterflies: dict[Butterfly, int] = {}
+        """Each with the highest base at which it runs."""
         self.storage = {
             one.name: Storage(self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1))
             for one in kernel.buffers
@@ -103,7 +104,7 @@ class _Shader(Listing):
         codes = ", ".join([one.code for one in operands])
         match op:
             case "words":
-                storage = self.storage[value.attr]
+                storage = self.storage[value.attr.buffer]
                 storage.loads.add(COUNTS[value.dtype])
                 return Text(f"{storage.name}_load{COUNTS[value.dtype]}({codes})")
             case "shared":
@@ -113,6 +114,7 @@ class _Shader(Listing):
             case "vector":
                 return Text(f"{types[value.dtype]}({codes})")
             case "across":
+                self.butterflies[value.attr] = max(self.butterflies.get(value.attr, 0), args[1].attr)
                 return Text(f"{_name(value.attr)}({codes})")
             case "fragment":
                 return Text(f"deg_{value.dtype}_by_{'columns' if value.attr else 'rows'}({codes})")
@@ -128,29 +130,32 @@ class _Shader(Listing):
         return spell(forms.get(f"{op}.{value.dtype}") or forms[op], operands)
 
     def instruction(self, one: Instruction) -> Line:
-        if one.kind == "while":  # its condition is read anew each time round
-            return self.nested(
-                one, [self.expression(one.args[0]).code if one.args[0].args else self.text(one.args[0]).code]
-            )
-        args = [self.text(arg).code for arg in one.args]
-        if one.kind == "let" and one.target:
-            return Line("var" if one.target.attr.mutable else "let", self.declare(one.target), args, one.target.dtype)
-        if one.kind == "set" and one.target:
-            return Line("set", self.text(one.target).code, args)
-        if one.kind == "write":
-            storage = self.storage[one.attr]
-            if len(args) > 3:
-                storage.atomic = True
-                return Line("call", f"{storage.name}_store_bits", args)
-            storage.stores.add(COUNTS[one.args[2].dtype])
-            return Line("call", f"{storage.name}_store{COUNTS[one.args[2].dtype]}", args)
-        if one.kind in ("share", "share2", "scale", "unload"):
-            return Line("call", f"deg_{one.kind}", args)
-        return self.nested(one, args) if one.kind in ("for", "if") else Line(one.kind, attr=one.attr)
+        if isinstance(one, While) and one.condition.args:  # it is read anew each time round
+            return self.nested(one, [self.expression(one.condition).code])
+        args = [self.text(operand).code for operand in one.operands]
+        match one:
+            case Let(target):
+                return Line("var" if target.attr.mutable else "let", self.declare(target), args, target.dtype)
+            case Assign(target):
+                return Line("set", self.text(target).code, args)
+            case WriteWords(tensor, _, _, words):
+                self.storage[tensor.buffer].stores.add(COUNTS[words.dtype])
+                return Line("call", f"{self.storage[tensor.buffer].name}_store{COUNTS[words.dtype]}", args)
+            case WriteBits(tensor):
+                self.storage[tensor.buffer].atomic = True
+                return Line("call", f"{self.storage[tensor.buffer].name}_store_bits", args)
+            case instructions.Share(_, _, words):
+                return Line("call", "deg_share" if COUNTS[words.dtype] == 4 else "deg_share2", args)
+            case instructions.ShareScale() | instructions.ShareFragment():
+                return Line("call", "deg_scale" if isinstance(one, instructions.ShareScale) else "deg_unload", args)
+            case Barrier():
+                return Line("barrier", "shared" if isinstance(one, instructions.SharedBarrier) else "storage")
+        assert isinstance(one, Block)
+        return self.nested(one, args)
 
 
 def _name(butterfly: Butterfly) -> str:
-    return f"{butterfly.kind}_{butterfly.dtype}_across{butterfly.count}by{butterfly.stride}"
+    return f"{butterfly.reducer}_{butterfly.dtype}_across{butterfly.count}by{butterfly.stride}"
 
 
 def _steps(butterfly: Butterfly, subgroup: int) -> tuple[list[int], list[tuple[int, int]]]:
@@ -169,7 +174,7 @@ def _steps(butterfly: Butterfly, subgroup: int) -> tuple[list[int], list[tuple[i
 
 
 @dataclass(frozen=True)
-class _Body:
+class Main:
     """The text of `main` and what it needs around it. This is nearly all the work, and no subgroup size changes it."""
 
     text: str
@@ -181,26 +186,19 @@ class _Body:
     scaled_rows: int
 
 
-_bodies: weakref.WeakKeyDictionary[Kernel, dict[str, _Body]] = weakref.WeakKeyDictionary()
-
-
-def _lower(kernel: Kernel, plan: Plan, language: str) -> _Body:
-    code = Matrices(kernel, plan.target) if "matrix" in kernel.options else Dots(kernel)
-    code.body(kernel.body)
-    listing = _Shader(code, plan, DIALECTS[language])
+def main_of(kernel: Kernel, code: Kernel, plan: Plan, language: str) -> Main:
+    """`code` is `kernel` after its passes."""
+    listing, memory = _Shader(kernel, code, plan, DIALECTS[language]), code.body[0]
+    assert isinstance(memory, instructions.Reserve)
     macros: Any = template(f"shader/{language}.jinja").module
     text = macros.block(listing.block(listing.body), "  ", listing.dialect.types)
     fields = [(listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters]
     helpers = set(re.findall(r"\bdeg_(\w+)\(", text))
-    scaled_rows = code.scaled_rows if isinstance(code, Matrices) else 0
-    return _Body(text, helpers, listing.storage, fields, code.shared_size, code.butterflies, scaled_rows)
+    return Main(text, helpers, listing.storage, fields, memory.runs, listing.butterflies, memory.scaled_rows)
 
 
-def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
-    known, dialect = _bodies.setdefault(kernel, {}), DIALECTS[target.language]
-    if target.language not in known:
-        known[target.language] = _lower(kernel, plan, target.language)
-    body = known[target.language]
+def render(kernel: Kernel, body: Main, plan: Plan, target: Target) -> Shader:
+    dialect, dots = DIALECTS[target.language], ShaderOptions.of(kernel).dots
     butterflies = [(_name(one), one, *_steps(one, target.subgroup)) for one in body.butterflies]
     exchanging = [body.butterflies[one] + kernel.threads for _, one, _, exchanges in butterflies if exchanges]
     runs = max([body.runs, *exchanging])
@@ -208,7 +206,7 @@ def render(kernel: Kernel, plan: Plan, target: Target) -> Shader:
     if needed > target.shared_bytes:
         limit = target.shared_bytes
         raise UnsupportedError(f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {limit}")
-    matrix = kernel.options["matrix"][0] if "matrix" in kernel.options else None
+    matrix = dots.shape if isinstance(dots, InFragments) else None
     source = template("shader/module.jinja").render(
         body=body.text,
         helpers=body.helpers,

@@ -1,8 +1,8 @@
 """Tiles for WGSL and GLSL, from the device's limits."""
 
 import dataclasses
-from typing import Any
 
+from deg.backends.shader.options import InFragments, InRegisters, ShaderOptions
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.backends.tuning import Numbers
 from deg.compiler.dtypes import DTYPES
@@ -77,13 +77,15 @@ class ShaderTiles(Rules):
 
     def rows(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
-        vector = min(4 if shape.urgent else VECTOR_BYTES // shape.element_bytes, 8, power_of_two_in(width))
+        vector = min(4 if shape.latency_bound else VECTOR_BYTES // shape.element_bytes, 8, power_of_two_in(width))
         runs = -(-width // vector)
         across, each = self.row_spread(runs) if shape.reduces else (min(power_of_two(runs), 8 if shape.down else 32), 1)
         lanes = Axis("column", across * each * vector, 3, across, vector)
         threads = self.threads if shape.down else max(across, min(self.threads, 128))
         # Several rows a thread keep more loads in flight, and share the loads of what is the same for every row.
-        deep = (4 if width >= 1024 else 2) if self.large and each == 1 and across <= 32 and not shape.urgent else 1
+        deep = (
+            (4 if width >= 1024 else 2) if self.large and each == 1 and across <= 32 and not shape.latency_bound else 1
+        )
         return RowsTile(_beside("row", threads // across * deep, lanes, threads), lanes, threads)
 
     def row_spread(self, runs: int) -> tuple[int, int]:
@@ -136,13 +138,18 @@ class ShaderTiles(Rules):
         depth = clamp(power_of_two(shape.depth or depth), 8, depth)
         while _staged_bytes(rows + columns, depth, 4) > self.room and depth > 8:
             depth //= 2
-        turned = self.large and across == 16 and depth >= 16 and rows * columns // threads >= 64
-        down = _beside("row", rows, lanes, threads, 4 if turned else 1)
+        transposed = self.large and across == 16 and depth >= 16 and rows * columns // threads >= 64
+        down = _beside("row", rows, lanes, threads, 4 if transposed else 1)
         if self.large and across == 16 and rows * columns // threads >= 16:
             # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
             down, lanes = (dataclasses.replace(axis, rotated=0) for axis in (down, lanes))
         return ContractTile(
-            most, down, lanes, _in_registers("k", depth), threads, options={"turned": turned, "unrolled": self.large}
+            most,
+            down,
+            lanes,
+            _in_registers("k", depth),
+            threads,
+            options=ShaderOptions(InRegisters(False, transposed, self.large)),
         )
 
     def matrix_tile(
@@ -159,7 +166,9 @@ class ShaderTiles(Rules):
         vector = min(8, rows * columns // threads)
         lanes = Axis("column", columns, 1, columns // vector, vector)
         axes = _beside("row", rows, lanes, threads), lanes, _in_registers("k", depth)
-        return ContractTile(most, *axes, threads, options={"matrix": (matrix, down, across)})
+        return ContractTile(
+            most, *axes, threads, options=ShaderOptions(InFragments(matrix, down, across)), cooperative=True
+        )
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         at_once = 12 if self.large else 1
@@ -207,11 +216,11 @@ class ShaderTiles(Rules):
             depths = [min(depth, max(depths) // 2) for depth in depths]
         key_axis = Axis("key", keys, 1, lanes, 4)
         column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 4 if matrix else 8))
-        options: dict[str, Any] = {"matrix": matrix, "spare": 2} if matrix else {"packed": True}
+        dots = InFragments(*matrix, spare=2) if matrix else InRegisters(packed=True, unrolled=self.large)
         return AttendTile(
             _beside("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths),
-            column_axis, threads, round_weights=bool(matrix), stage_queries=stays, late_mass=True,
-            options=options | {"prefetch": self.large, "unrolled": self.large},
+            column_axis, threads, round_weights=bool(matrix), stage_queries=stays, deferred_mass=True,
+            options=ShaderOptions(dots, prefetch=self.large),
         )  # fmt: skip
 
     def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]:

@@ -2,7 +2,7 @@
 
 Per-thread code adds these nodes to those of `expr`:
 
-    words      attr: the buffer; args: an index, a mask. One, two or four words, by its dtype; 0 where masked.
+    words      attr: the Tensor; args: an index, a mask. One, two or four words, by its dtype; 0 where masked.
     part       attr: which; args: a vector
     vector     args: its parts
     thread     attr: the workgroup's size. This thread's number.
@@ -88,9 +88,9 @@ class Codec:
         if value in self.origins:
             word = self.origins[value]
         elif value.dtype in HALVES:
-            return node(f"pack_{value.dtype}", "u32", (_unrounded(value), const(0.0)))
+            return node(f"{value.dtype}_bits", "u32", (_unrounded(value), const(0.0)))
         else:
-            word = node("f32_bits" if value.dtype == "f32" else "bits", "u32", (value,))
+            word = node(f"{value.dtype}_bits", "u32", (value,))
         return word if width == 4 else node("low_bits", "u32", (word, const(8 * width)))
 
     def word(self, values: Sequence[Expr]) -> Expr:
@@ -101,7 +101,7 @@ class Codec:
         if whole and whole.op != "shift_down" and parts == list(values):
             return whole
         if dtype in HALVES and not any(value in self.origins for value in values):
-            return node(f"pack_{dtype}", "u32", tuple(map(_unrounded, values)))
+            return node(f"{dtype}_bits", "u32", tuple(map(_unrounded, values)))
         total = self.bits(values[0])
         for place, value in enumerate(values[1:], 1):
             total = node("insert", "u32", (total, self.bits(value), const(step * place)))

@@ -1,35 +1,49 @@
 """Takes the wait for memory out of a recurrence's steps on Triton.
 
 Triton's own pipeline goes through shared memory, which measured slower for the short vectors of a step, and leaves
-out loads of under 4 bytes a thread. Here each load is issued a step early, into registers. A 16-bit vector is loaded
-two steps early and widened one step early, so that Triton spreads it over the threads as f32, with wide reads.
+out loads of under 4 bytes a thread. Here each load is issued a step ahead, into registers. A 16-bit vector is loaded
+two steps ahead and widened one step ahead, so that Triton spreads it over the threads as f32, with wide reads.
 """
 
 import dataclasses
 
+from deg.backends.triton.options import Hint, TritonOptions, Use
 from deg.compiler.dtypes import HALVES
-from deg.compiler.ir.algebra import convert, minimum
-from deg.compiler.ir.expr import Expr, node, replace, walk
-from deg.compiler.ir.tile import Axis, Builder, Instruction, Kernel, axes_of, expressions, flatten, substitute
+from deg.compiler.ir import host
+from deg.compiler.ir.algebra import Rewriter, convert, minimum, replace
+from deg.compiler.ir.builder import Builder
+from deg.compiler.ir.expr import Expr, node, walk
+from deg.compiler.ir.tile import Axis, For, Instruction, Kernel, Prefetch, axes_of, expressions, targets
 
-_HINTED = 3  # steps
+
+def _has_steps(one: Instruction) -> bool:
+    return isinstance(one, For) and one.stepping.prefetch is Prefetch.STEPS
 
 
-def load_early(kernel: Kernel, hints: bool) -> Kernel:
-    """With `hints`, an instruction `hint` (args: an offset; attr: the Tensor) warms the cache from further ahead."""
+def prefetch_steps(kernel: Kernel, hints: bool) -> Kernel:
+    """With `hints`, it also warms the cache from further ahead."""
     for place, loop in reversed(list(enumerate(kernel.body))):
-        if kernel.schedule == "scan" and loop.kind == "for" and loop.target and loop.attr.prefetch:
-            kernel = _rotate(kernel, place, loop.target, hints)
+        if isinstance(loop, For) and _has_steps(loop):
+            kernel = _rotate(kernel, place, loop, hints)
     return kernel
 
 
-def _rotate(kernel: Kernel, place: int, counter: Expr, hints: bool) -> Kernel:
-    loop = kernel.body[place]
-    inner = {one.target for one in flatten(loop.body)}
-    low, high = loop.args
+def keep_bounds_current(kernel: Kernel) -> Kernel:
+    """Triton 3.6 stops updating a loop's variable whose only use is to bound an inner loop."""
+    counters = targets(inner for one in kernel.body if isinstance(one, For) and _has_steps(one) for inner in one.body)
+
+    def change(one: Instruction) -> list[Instruction]:
+        ends = one.operands if isinstance(one, For) and one.target in counters else []
+        return [*(Use(end) for end in ends if not host.is_host(end)), one]
+
+    return kernel.expanded(change) if counters else kernel
+
+
+def _rotate(kernel: Kernel, place: int, loop: For, hints: bool) -> Kernel:
+    counter, low, high, inner, options = loop.target, loop.low, loop.high, targets(loop.body), TritonOptions.of(kernel)
 
     def at(fetch: Expr, step: Expr) -> Expr:
-        if kernel.options.get("reads_last_again") and counter in step.free:  # which takes fewer instructions
+        if options.clamps_prefetch and counter in step.free:
             return replace(fetch, {counter: minimum(step, high - 1)})
         offset, mask = (replace(arg, {counter: step}) for arg in fetch.args)
         return node("fetch", fetch.dtype, (offset, mask & (step < high)), fetch.attr)
@@ -50,10 +64,10 @@ def _rotate(kernel: Kernel, place: int, counter: Expr, hints: bool) -> Kernel:
             current[fetch] = head.let(name, raw)
         head.set(raw, at(fetch, counter + lead))
         if hints:
-            ahead = at(fetch, minimum(counter + kernel.options.get("hinted", _HINTED), high - 1)).args[0]
-            head.add("hint", None, [_sampled(ahead)], fetch.attr)
-    inside = substitute(dataclasses.replace(kernel, body=loop.body), current)
-    rotated = Instruction("for", counter, loop.args, loop.attr, (*head.blocks[0], *inside.body))
+            ahead = at(fetch, minimum(counter + options.hinted_steps, high - 1)).args[0]
+            head.add(Hint(fetch.attr, _sampled(ahead)))
+    inside = dataclasses.replace(kernel, body=loop.body).rewritten(Rewriter.replacing(current))
+    rotated = dataclasses.replace(loop, body=(*head.blocks[0], *inside.body))
     body = (*kernel.body[:place], *before.blocks[0], rotated, *kernel.body[place + 1 :])
     return dataclasses.replace(kernel, body=body, labels=kernel.labels | inside.labels)
 

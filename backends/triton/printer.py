@@ -5,16 +5,16 @@ import re
 
 import numpy as np
 
-from deg.backends.code import TritonFunction, Window
+from deg.backends.compiled import Descriptor, TritonFunction
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
-from deg.backends.triton.prefetch import load_early
-from deg.backends.triton.transpose import turn_operands
-from deg.compiler.dtypes import DTYPES, FLOATS
-from deg.compiler.ir import host
-from deg.compiler.ir.algebra import apply, terms
-from deg.compiler.ir.expr import Expr, const, node, replace, static, walk
+from deg.backends.triton.options import Hint, TritonOptions, Use
+from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
+from deg.compiler.ir import host, tile
+from deg.compiler.ir.algebra import apply, replace, terms
+from deg.compiler.ir.expr import Expr, const, node, static, walk
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import VECTOR_BYTES, Tensor
+from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
 
 TYPES = {
@@ -42,11 +42,11 @@ def _shape(axes: Axes) -> str:
 
 
 class _Triton(Listing):
-    always_named = ("fetch", "window")
+    always_named = ("fetch", "tma")
 
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
         super().__init__(kernel.body, kernel.labels)
-        self.kernel = kernel
+        self.options = TritonOptions.of(kernel)
         # The interpreter truncates to bf16, and its `dot` is NumPy's, whose order of summing follows a row's place.
         self.interpreted = plan.target.architecture == "interpreter"
         self.interpretable = plan.target.architecture in ("interpreter", "")
@@ -55,14 +55,14 @@ class _Triton(Listing):
             t for t, writes in kernel.tensors.items() if writes
         }
         self.pointers = {one: self.namer.suffixed(one.name, "_ptr") for one in kernel.tensors if one in addressed}
-        windows = dict.fromkeys(self.window_of(one) for one in nodes if one.op == "window")
-        self.windows = {one: self.namer.suffixed(one.buffer, "_blocks") for one in windows}
+        descriptors = dict.fromkeys(self.descriptor_of(one) for one in nodes if one.op == "tma")
+        self.descriptors = {one: self.namer.suffixed(one.buffer, "_blocks") for one in descriptors}
         self.parameters = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
         self.lanes = {one: self.namer.local(f"along_{one.attr.name}") for one in nodes if one.op == "lane"}
 
     @staticmethod
-    def window_of(value: Expr) -> Window:
-        return Window(value.attr.name, (value.args[2].attr.size, value.args[3].attr.size))
+    def descriptor_of(value: Expr) -> Descriptor:
+        return Descriptor(value.attr.name, (value.args[2].attr.size, value.args[3].attr.size))
 
     def expanded(self, value: Expr, axes: Axes) -> Text:
         """`value`, ready to broadcast over these axes."""
@@ -86,7 +86,7 @@ class _Triton(Listing):
         return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[value.dtype]})")
 
     def full(self, value: Expr, axes: Axes) -> str:
-        if value.dtype in ("f16", "bf16"):
+        if value.dtype in HALVES:
             return self.convert(self.full(const(value.attr, "f32"), axes), "f32", value.dtype)
         return f"tl.full({_shape(axes)}, {_literal(value)}, {TYPES[value.dtype]})"
 
@@ -99,16 +99,15 @@ class _Triton(Listing):
 
     def address(self, tensor: Tensor, offset: Expr, axes: Axes) -> str:
         text = self.filled(offset, axes) if axes else self.text(offset)
-        if len(axes) == 2 and self.kernel.options.get("scalar"):
+        if len(axes) == 2 and self.options.scalar_accesses:
             # Triton lays a tile out by its widest possible access, and now knows of none wider than an element.
             text = Text(f"tl.multiple_of({text.code}, [1, 1])")
         return spell(" + ", [Text(self.pointers[tensor]), text]).code
 
-    def fold(self, kind: str, value: Expr, axis: Axis) -> str:
-        """With the option `ordered`, a sum of floats has an order that does not depend on the tile's layout."""
-        axes, chains = axes_of(value, axis.lane), self.kernel.options.get("chains")
-        if not (self.kernel.options.get("ordered") and kind == "sum" and value.dtype in FLOATS):
-            return f"tl.{kind}({self.filled(value, axes).code}, {axes.index(axis)})"
+    def reduce(self, one: tile.Reduce) -> str:
+        value, axis, axes = one.value, one.axis, axes_of(one.value, one.axis.lane)
+        if not (one.chains and one.reducer is Reducer.SUM and value.dtype in FLOATS):
+            return f"tl.{one.reducer}({self.filled(value, axes).code}, {axes.index(axis)})"
         if axes[0] is not axis:
             return f"deg_sum_rows({self.filled(value, axes).code})"
         if len(axes) == 1:
@@ -116,7 +115,7 @@ class _Triton(Listing):
         if value.op != "mul":
             return f"deg_sum_halves({self.filled(value, axes).code})"
         factors = ", ".join(self.filled(factor, axes).code for factor in value.args)
-        return f"deg_sum_halves(deg_chain(tl.join({factors}), None, {chains}))"
+        return f"deg_sum_halves(deg_chain(tl.join({factors}), None, {one.chains}))"
 
     def expression(self, value: Expr) -> Text:
         axes = axes_of(value)
@@ -142,10 +141,9 @@ class _Triton(Listing):
                 zero = 0.0 if value.dtype in FLOATS else 0
                 masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other={zero}"
                 return Text(f"tl.load({self.address(value.attr, offset, axes)}{masked})")
-            case "window", (row, column, *_):
-                return Text(
-                    f"{self.windows[self.window_of(value)]}.load([{self.text(row).code}, {self.text(column).code}])"
-                )
+            case "tma", (row, column, *_):
+                name = self.descriptors[self.descriptor_of(value)]
+                return Text(f"{name}.load([{self.text(row).code}, {self.text(column).code}])")
             case "not", (test,) if test.op in ("lt", "eq") and test.args[0].dtype == "i32" and self.uses[test] == 1:
                 return spell(" >= " if test.op == "lt" else " != ", [self.expanded(arg, axes) for arg in test.args])
             case "rem", (dividend, divisor) if _starts_on_a_multiple(dividend, divisor):
@@ -180,41 +178,41 @@ class _Triton(Listing):
         return code if axes[0] is first else f"tl.trans({code})"
 
     def instruction(self, one: Instruction) -> Line:
-        target, axes = one.target, one.target.attr.axes if one.target else axes_of(*one.args)
-        match one.kind, one.args:
-            case "let", (value,):
-                code = self.filled(value, axes).code
+        match one:
+            case tile.Let(target, value):
+                code = self.filled(value, target.attr.axes).code
                 return Line("let", self.declare(target), [code])
-            case "set", (value,) if target:
-                return Line("let", self.text(target).code, [self.filled(value, axes).code])
-            case "fold", (value,):
-                code = self.fold(one.attr[0], value, one.attr[1])
+            case tile.Assign(target, value):
+                return Line("let", self.text(target).code, [self.filled(value, target.attr.axes).code])
+            case tile.Reduce(target):
+                code = self.reduce(one)
                 return Line("let", self.declare(target), [code])
-            case "dot", (a, b, scale) if target:
-                args = [self.operand(a, axes[0], one.attr), self.operand(b, one.attr, axes[1])]
-                start = (
-                    self.text(target)
-                    if static(scale) == 1
-                    else spell(" * ", [self.text(target), self.expanded(scale, axes)])
-                )
+            case tile.Dot(target, left, right, scale, summed):
+                axes, total = target.attr.axes, self.text(target)
+                args = [self.operand(left, axes[0], summed), self.operand(right, summed, axes[1])]
+                args.append((total if static(scale) == 1 else spell(" * ", [total, self.expanded(scale, axes)])).code)
                 if self.interpreted:
-                    return Line("let", self.text(target).code, [f"deg_dot({', '.join(args)}, {start.code})"])
-                return Line("dot", self.text(target).code, [*args, start.code], a.dtype)
-            case "put", (offset, value, mask):
+                    return Line("let", total.code, [f"deg_dot({', '.join(args)})"])
+                return Line("dot", total.code, args, left.dtype)
+            case tile.Write(tensor, offset, value, mask):
+                axes = axes_of(offset, value, mask)
                 stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
                 masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]
-                return Line("put", args=[self.address(one.attr, offset, axes), stored.code, *masks])
-            case "hint", (offset,):
-                return Line("hint", args=[self.address(one.attr, offset, axes)])
-            case "barrier", _:
+                return Line("put", args=[self.address(tensor, offset, axes), stored.code, *masks])
+            case Hint(tensor, offset):
+                return Line("hint", args=[self.address(tensor, offset, axes_of(offset))])
+            case Use(value):
+                return Line("use", args=[self.text(value, named=True).code])
+            case tile.Barrier():
                 return Line("barrier")
-        if one.kind == "for" and self.kernel.schedule == "scan" and one not in self.kernel.body:
-            self.lines += [Line("use", args=[self.text(end, True).code]) for end in one.args if not host.is_host(end)]
-        line = self.nested(one, [self.text(arg).code for arg in one.args])
-        if one.kind == "for":
-            line.args.append(str(one.attr.step))
-            if one.attr.prefetch and self.kernel.options.get("flatten") and any(inner.body for inner in one.body):
-                line.args.append("flatten=True")
+        assert isinstance(one, tile.Block)
+        line = self.nested(one, [self.text(operand).code for operand in one.operands])
+        if (
+            isinstance(one, tile.For)
+            and one.stepping.prefetch is tile.Prefetch.TILES
+            and any(inner.body for inner in line.body)
+        ):
+            line.args.append("flatten=True")
         return line
 
 
@@ -258,7 +256,6 @@ def _literal(value: Expr) -> str:
 
 
 def render(kernel: Kernel, plan: Plan) -> TritonFunction:
-    kernel = load_early(turn_operands(kernel), hints=plan.target.architecture.startswith("sm_"))
     listing = _Triton(kernel, plan)
     lines = listing.block(kernel.body)
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
@@ -269,9 +266,11 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         name=name,
         kernel=kernel,
         lines=lines,
-        tensors=[*listing.pointers.values(), *listing.windows.values()],
+        tensors=[*listing.pointers.values(), *listing.descriptors.values()],
         unaligned=unaligned,
         overlap=overlap,
+        options=listing.options,
+        floats=FLOATS,
         parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
         lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
     )
@@ -279,10 +278,12 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
     source = template("triton/module.jinja").render(
         program=plan.program, target=plan.target, helpers=helpers, function=function
     )
-    # Left to fuse products into sums, two forms of one kernel might round differently. Some scans have one.
-    fuses = kernel.schedule == "scan" and not kernel.options.get("ordered")
     warp = 64 if plan.target.architecture.startswith("gfx9") else 32
-    options = {"num_warps": max(kernel.threads // warp, 1), "num_stages": kernel.stages, "enable_fp_fusion": fuses}
+    options = {
+        "num_warps": max(kernel.threads // warp, 1),
+        "num_stages": kernel.stages,
+        "enable_fp_fusion": listing.options.fuses,
+    }
     options |= {"launch_pdl": True} if overlap else {}
     buffers = tuple((one.name, one.dtype) for one in listing.pointers)
-    return TritonFunction(name, source, buffers, tuple(listing.windows), parameters, options)
+    return TritonFunction(name, source, buffers, tuple(listing.descriptors), parameters, options)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
+from deg.backends.triton.options import TritonOptions
 from deg.backends.tuning import Numbers
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.tile import Axis
@@ -14,25 +15,25 @@ _HOPPER_ROW_COUNTS = (16, 32, 64, *range(128, 4096 + 1, 128), None)  # one more 
 
 _MOST_PRECOMPUTED = 2**27  # weights, which then take scratch memory
 
-LOADS, WINDOWS, RESIDENT = range(3)
-"""How a product gets its operands: by pointers, by Hopper's copy engine, or by that in workgroups that stay."""
+LOADS, TMA, PERSISTENT = range(3)
+"""How a product gets its operands: by pointers, by TMA, or by TMA in persistent workgroups."""
 
 # (rows, columns, depth, warps, stages, form), each with the share of the H100's peak rate that it reaches.
 _MANY_ROWS: dict[Numbers, float] = {
-    (128, 256, 64, 8, 4, WINDOWS): 1.0,
-    (128, 128, 64, 4, 6, WINDOWS): 0.92,
-    (64, 128, 128, 4, 4, WINDOWS): 0.65,
-    (64, 64, 128, 4, 6, WINDOWS): 0.45,
-    (64, 32, 256, 4, 4, WINDOWS): 0.25,
+    (128, 256, 64, 8, 4, TMA): 1.0,
+    (128, 128, 64, 4, 6, TMA): 0.92,
+    (64, 128, 128, 4, 4, TMA): 0.65,
+    (64, 64, 128, 4, 6, TMA): 0.45,
+    (64, 32, 256, 4, 4, TMA): 0.25,
 }
 # Two strips side by side, for sizes at which the others would leave much of the last wave empty.
 _ODD_WIDTHS: dict[Numbers, float] = {
-    (128, 384, 64, 8, 3, WINDOWS): 0.98,
-    (128, 320, 64, 8, 4, WINDOWS): 0.95,
-    (128, 192, 64, 4, 5, WINDOWS): 0.95,
-    (128, 160, 64, 4, 6, WINDOWS): 0.85,
-    (128, 96, 64, 4, 7, WINDOWS): 0.72,
-    (64, 96, 128, 4, 5, WINDOWS): 0.52,
+    (128, 384, 64, 8, 3, TMA): 0.98,
+    (128, 320, 64, 8, 4, TMA): 0.95,
+    (128, 192, 64, 4, 5, TMA): 0.95,
+    (128, 160, 64, 4, 6, TMA): 0.85,
+    (128, 96, 64, 4, 7, TMA): 0.72,
+    (64, 96, 128, 4, 5, TMA): 0.52,
 }
 # These wait on memory, so the first with enough workgroups is the best.
 _FEW_ROWS = (
@@ -48,11 +49,11 @@ _SHALLOWER: dict[Numbers, Numbers] = {
     (16, 32, 256, 4, 8, LOADS): (16, 32, 256, 4, 4, LOADS),
 }
 _ALSO_TRIED = (
-    (128, 256, 64, 8, 3, RESIDENT),
-    (128, 128, 64, 4, 5, RESIDENT),
-    (256, 128, 64, 8, 4, WINDOWS),
-    (128, 128, 64, 4, 3, WINDOWS),
-    (128, 64, 64, 4, 4, WINDOWS),
+    (128, 256, 64, 8, 3, PERSISTENT),
+    (128, 128, 64, 4, 5, PERSISTENT),
+    (256, 128, 64, 8, 4, TMA),
+    (128, 128, 64, 4, 3, TMA),
+    (128, 64, 64, 4, 4, TMA),
     (64, 128, 64, 4, 3, LOADS),
 )
 
@@ -108,7 +109,7 @@ class ProductTiles(Rules):
         return self.fit(shape, tiles)
 
     def copies_blocks(self, shape: ContractShape) -> bool:
-        """Whether the copy engine can fetch the operands."""
+        """Whether TMA can fetch the operands."""
         aligned = shape.plain and shape.dtype != "f32" and (shape.depth or 1) * DTYPES[shape.dtype].size % 16 == 0
         return self.hopper and aligned and self.splits(shape) == 1
 
@@ -121,7 +122,7 @@ class ProductTiles(Rules):
 
         if rows >= 64:
             tile = min((tile for tile in rates if tile[0] <= rows), key=time)
-            # Up to half of 64 rows are missing. That slows the copy engine, and a narrow tile does not hide it.
+            # Up to half of 64 rows are missing. That slows TMA, and a narrow tile does not hide it.
             return (*tile[:5], LOADS) if rows == 64 and tile[1] <= 32 else tile
         usable = [tile for tile in _FEW_ROWS if tile[0] <= rows]
         tile = next((tile for tile in usable if groups(tile) >= self.target.cores * 0.7), usable[-1])
@@ -145,7 +146,7 @@ class ProductTiles(Rules):
         rows, columns, depth, warps, stages, form = numbers
         columns = clamp(power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16))
         depth = depth if shape.direct else min(depth, 128)
-        if shape.dtype == "i8":  # as many bytes, as far as the copy engine allows
+        if DTYPES[shape.dtype].size == 1:  # as many bytes, as far as TMA allows
             depth = min(2 * depth, max(depth, 256))
         depth = clamp(power_of_two(shape.depth or depth), 16, depth)
         # Operands that are computed, such as dequantised weights, take room beside the pipeline's stages.
@@ -154,10 +155,11 @@ class ProductTiles(Rules):
         while depth > 16 and 2 * stage_bytes * depth > room:
             depth //= 2
         stages = clamp(int(room // (stage_bytes * depth)), 2, stages if shape.direct else min(stages, 3))
-        windows = self.copies_blocks(shape) and depth <= 256 and form != LOADS
-        resident = self.target.cores if windows and form == RESIDENT else 0
+        tma = self.copies_blocks(shape) and depth <= 256 and form != LOADS
+        persistent = self.target.cores if tma and form == PERSISTENT else 0
         strip = 1 << log2(columns)
         axes = Axis("row", rows, 0), Axis("column", strip, 1), Axis("k", depth, 2)
         more = Axis("more_column", columns - strip, 1) if columns > strip else None
-        options = {"flatten": True} if resident else {}
-        return ContractTile(None, *axes, 32 * warps, stages, 0, windows, resident, options, more)
+        return ContractTile(
+            None, *axes, 32 * warps, stages, 0, tma, persistent, TritonOptions(transposes=True), False, more
+        )

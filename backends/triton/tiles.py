@@ -1,6 +1,9 @@
 """Tiles for Triton, by rule."""
 
+import dataclasses
+
 from deg.backends.tiles import clamp, power_of_two
+from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.product_tiles import ProductTiles
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.facts import power_of_two_in
@@ -17,12 +20,13 @@ from deg.compiler.schedules.tiles import (
 
 _LONGEST_ROW = 16384
 _SPLIT = 1280  # on an H100, forks of a prefix of 8192 then leave room for their own keys in one wave
+_ALONE = TritonOptions(launch_dependents=False)  # attention is slower with the next kernel's workgroups beside its own
 
 
 class TritonTiles(ProductTiles):
     def rows(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
-        if shape.urgent:
+        if shape.latency_bound:
             lanes = min(power_of_two(width), 128)
             return RowsTile(Axis("row", 128 // lanes, 0), Axis("column", lanes, 3), 32)
         if shape.down:
@@ -68,15 +72,15 @@ class TritonTiles(ProductTiles):
             stages = 2 * stages - 1 if shape.gathers and self.hopper else stages
             if not varies:
                 # A warp to every 16 rows keeps a row's sum within one warp, and so in one order.
-                return AttendTile(*axes, Axis("column", columns, 3), 2 * rows if half else 128, stages, True)
+                return AttendTile(
+                    *axes, Axis("column", columns, 3), 2 * rows if half else 128, stages, True, options=_ALONE
+                )
             threads = 256 if rows > 64 and max(sum(depths), columns) > 64 else 128
-            options = {"ordered": True}
-            return AttendTile(
-                *axes, Axis("column", columns, 3), threads, stages, True, frugal=rows >= 64, options=options
-            )
+            tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=_ALONE)
+            return dataclasses.replace(tile, scarce_registers=rows >= 64)
 
         if not varies:
-            return AttendTiles(_SPLIT, ((None, tile(rows, 2)),), tile(rows, 2), 4)
+            return AttendTiles(_SPLIT, ((None, tile(rows, 2)),), tile(rows, 2), 4, _ALONE)
         offered = [(count, stages) for count in (128, 64) for stages in (3, 2, 4) if fits(count, min(width, 128), 2)]
         # With 256 columns, the merged total is spilled between chunks. That costs less than taking the scores twice.
         count, stages = self.choose(shape.key("serial"), offered[0], offered)
@@ -85,7 +89,7 @@ class TritonTiles(ProductTiles):
         many = tile(64, stages, 256)
         # Triton orders the terms of a computed operand to suit the instruction, and 16 rows use another.
         few = ((16, tile(16, stages, 512)),) if shape.direct else ()
-        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12)
+        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12, _ALONE)
 
     def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]:
         inner = power_of_two(shape.inner)
@@ -94,12 +98,12 @@ class TritonTiles(ProductTiles):
         axis = Axis("inner", inner, orders[0])
         # One warp, so that a step has no barrier to wait at.
         if shape.inner_last or inner < 32 or columns < 16 or self.target.architecture == "interpreter":
-            return (ScanTile(axis, Axis("column", columns, orders[1]), 32),)
+            return (ScanTile(axis, Axis("column", columns, orders[1]), 32, options=TritonOptions(fuses=True)),)
         # A thread holds four columns, or one where a few long rows would otherwise leave schedulers without a warp.
         # Two chains of products a thread measured fastest.
-        order = {"ordered": True, "chains": 256 // columns}
-        narrow = {"scalar": True, "hinted": 4} | order  # its steps are shorter, so it looks further ahead
+        chains = 256 // columns
+        narrow = TritonOptions(scalar_accesses=True, hinted_steps=4)  # its steps are shorter, so it looks further ahead
         return (
-            ScanTile(axis, Axis("column", columns // 4, 1), 32, 8 * self.target.cores, narrow),
-            ScanTile(axis, Axis("column", columns, 1), 32, None, {"reads_last_again": True} | order),
+            ScanTile(axis, Axis("column", columns // 4, 1), 32, 8 * self.target.cores, chains, narrow),
+            ScanTile(axis, Axis("column", columns, 1), 32, None, chains, TritonOptions(clamps_prefetch=True)),
         )

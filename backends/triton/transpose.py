@@ -5,16 +5,17 @@ A matrix stored as `w[k, n]` would else be pipelined through registers, and with
 
 import dataclasses
 
-from deg.compiler.ir.algebra import terms
-from deg.compiler.ir.expr import Expr, replace, walk
-from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, rewrite
+from deg.backends.triton.options import TritonOptions
+from deg.compiler.ir.algebra import replace, terms
+from deg.compiler.ir.expr import Expr, walk
+from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel, axes_of
 
 
-def turn_operands(kernel: Kernel) -> Kernel:
+def transpose_operands(kernel: Kernel) -> Kernel:
     """An axis that should come last is replaced, in that operand, by a twin that sorts last."""
     twins: dict[Axis, Axis] = {}
 
-    def turned(operand: Expr, summed: Axis) -> Expr:
+    def transposed(operand: Expr, summed: Axis) -> Expr:
         axes = axes_of(operand)
         if len(axes) != 2 or axes[1] is not summed or any(one.op == "var" and one.attr.axes for one in operand.free):
             return operand
@@ -24,9 +25,9 @@ def turn_operands(kernel: Kernel) -> Kernel:
         twin = twins.setdefault(axes[0], dataclasses.replace(axes[0], order=summed.order + 1))
         return replace(operand, {axes[0].lane: twin.lane})
 
-    def change(one: Instruction) -> Instruction:
-        if one.kind != "dot":
-            return one
-        return dataclasses.replace(one, args=(*(turned(side, one.attr) for side in one.args[:2]), one.args[2]))
+    def change(one: Instruction) -> list[Instruction]:
+        if isinstance(one, Dot):
+            one = dataclasses.replace(one, left=transposed(one.left, one.axis), right=transposed(one.right, one.axis))
+        return [one]
 
-    return dataclasses.replace(kernel, body=rewrite(kernel.body, change)) if kernel.schedule == "contract" else kernel
+    return kernel.expanded(change) if TritonOptions.of(kernel).transposes else kernel

@@ -11,8 +11,8 @@ from deg.compiler.evaluate import run_statements
 from deg.compiler.front.source import nearest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import conjuncts
-from deg.compiler.ir.expr import Expr, const, index, replace, walk
+from deg.compiler.ir.algebra import conjuncts, replace
+from deg.compiler.ir.expr import Expr, const, index, walk
 from deg.compiler.ir.program import Domain, Loop, Statement, Store, Tensor, expressions_of, whole_domain
 
 _LARGEST_TRIAL = 2**21

@@ -22,8 +22,8 @@ from deg.compiler.front.translate import (
 )
 from deg.compiler.front.usage import assigned, gathered_rows, needed, new_names
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import all_of, apply, convert, select, widen
-from deg.compiler.ir.expr import Expr, const, deep_recursion, node, replace, size
+from deg.compiler.ir.algebra import all_of, apply, convert, replace, select, widen
+from deg.compiler.ir.expr import Expr, const, deep_recursion, node, size
 from deg.compiler.ir.program import (
     Domain,
     Loop,

@@ -15,8 +15,8 @@ from deg.compiler.dtypes import FLOATS, I32_MAX, NAMED_TYPES
 from deg.compiler.front.functions import BINARY, BITWISE, BUILTINS, FUNCTIONS, REDUCTIONS, cast, number, real, truth
 from deg.compiler.front.source import MAX_NESTING, MAX_NODES, Source, suggest
 from deg.compiler.ir import reductions
-from deg.compiler.ir.algebra import all_of, apply, convert, maximum, product, select
-from deg.compiler.ir.expr import Expr, const, fresh_index, replace
+from deg.compiler.ir.algebra import all_of, apply, convert, maximum, product, replace, select
+from deg.compiler.ir.expr import Expr, const, fresh_index
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,17 @@ remainder that cannot matter, neighbouring elements come to share one base addre
 shader backends find 16-byte accesses. Every integer rule is exact under wrapping, and no float rule reorders.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
-from deg.compiler.ir import expr as ex
 from deg.compiler.ir import operations
+from deg.compiler.ir.expr import BINDERS, NOTHING, Expr, Operand, const, fresh_index, node, static
 
-if TYPE_CHECKING:
-    from deg.compiler.ir.expr import Expr, Operand
-
-Terms = dict["Expr", int]
+Terms = dict[Expr, int]
 
 _WIDTH = {"bool": 0, "i32": 1, "i64": 2, "f32": 3, "f64": 4}
 _COMPARISONS = ("lt", "le", "eq")
@@ -30,13 +24,13 @@ _MOST_TERMS = 12  # longer sums are left as written, which keeps compile time li
 
 
 def lift(value: Operand) -> Expr:
-    return value if isinstance(value, ex.Expr) else ex.const(value)
+    return value if isinstance(value, Expr) else const(value)
 
 
 @lru_cache(8192, typed=True)
 def apply(op: str, *operands: Operand) -> Expr:
     """An elementwise operation. Its operands take the widest of their types."""
-    if op == "add" and type(operands[1]) is int and isinstance(operands[0], ex.Expr) and operands[0].dtype == "i32":
+    if op == "add" and type(operands[1]) is int and isinstance(operands[0], Expr) and operands[0].dtype == "i32":
         return _shifted(operands[0], operands[1])  # most of the work of lowering to threads
     args = [lift(operand) for operand in operands]
     first = 1 if op == "select" else 0
@@ -55,12 +49,15 @@ def apply(op: str, *operands: Operand) -> Expr:
     if all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
             value = operations.OPERATIONS[op](*[operations.held_as(arg.dtype)(arg.attr) for arg in args])
-        return ex.const(value.item(), result)
+        return const(value.item(), result)
     if op == "select":
         simpler = _select(*args)
     else:
         simpler = (_integer if dtype == "i32" else _logic if dtype == "bool" else _identity)(op, args)
-    return simpler or ex.node(op, result, tuple(args))
+    return simpler or node(op, result, tuple(args))
+
+
+Expr.apply = staticmethod(apply)
 
 
 def rebuild(original: Expr, args: Sequence[Expr]) -> Expr:
@@ -69,7 +66,60 @@ def rebuild(original: Expr, args: Sequence[Expr]) -> Expr:
         return apply(original.op, *args)
     if original.op == "convert":
         return convert(args[0], original.dtype)
-    return ex.node(original.op, original.dtype, tuple(args), original.attr)
+    return node(original.op, original.dtype, tuple(args), original.attr)
+
+
+def replace(root: Expr, changes: Mapping[Expr, Expr], memo: dict[Expr, Expr] | None = None) -> Expr:
+    """Puts other nodes in the place of some, all at once, and simplifies. Bound indices are respected."""
+    done = {} if memo is None else memo
+    leaves = frozenset(changes) if all(key in key.free for key in changes) else None
+
+    def visit(current: Expr) -> Expr:
+        if current in changes:
+            return changes[current]
+        if not current.args or (leaves is not None and leaves.isdisjoint(current.free)):
+            return current
+        if current not in done:
+            if current.op in BINDERS:
+                done[current] = visit_binder(current)
+            else:
+                done[current] = rebuild(current, [visit(arg) for arg in current.args])
+        return done[current]
+
+    def visit_binder(current: Expr) -> Expr:
+        kind, bound = current.attr
+        inner = {old: new for old, new in changes.items() if bound not in old.free and old.free <= current.free}
+        incoming = NOTHING.union(*[new.free for new in inner.values()])
+        if bound in incoming:
+            inner[bound] = bound = fresh_index(bound.attr, incoming | current.free)
+        shared = done if len(inner) == len(changes) and bound is current.attr[1] else {}
+        rest = [replace(arg, inner, shared) for arg in current.args[2:]]
+        return node(current.op, rest[-1].dtype, (visit(current.args[0]), visit(current.args[1]), *rest), (kind, bound))
+
+    return visit(root) if changes else root
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, each node once. `change` sees a node with its new operands."""
+
+    def __init__(self, change: Callable[[Expr], Expr], enter: Callable[[Expr], bool] = lambda _: True) -> None:
+        self.change, self.enter = change, enter
+        self.done: dict[Expr, Expr] = {}
+
+    def __call__(self, value: Expr) -> Expr:
+        if (known := self.done.get(value)) is None:
+            if not self.enter(value):
+                return value
+            args = tuple([self(arg) for arg in value.args])
+            known = self.done[value] = self.change(value if args == value.args else rebuild(value, args))
+        return known
+
+    @staticmethod
+    def replacing(changes: Mapping[Expr, Expr]) -> "Rewriter":
+        """`replace`, for expressions that bind no index."""
+        rewriter = Rewriter(lambda value: value)
+        rewriter.done.update(changes)
+        return rewriter
 
 
 def convert(value: Expr, dtype: str) -> Expr:
@@ -78,16 +128,15 @@ def convert(value: Expr, dtype: str) -> Expr:
         return value
     if value.op == "const":
         with np.errstate(all="ignore"):
-            return ex.const(operations.convert(value.attr, dtype).item(), dtype)
-    if value.op == "convert" and value.args[0].dtype == dtype and dtype in (*HALVES, "i8", "u8", "bool"):
+            return const(operations.convert(value.attr, dtype).item(), dtype)
+    if value.op == "convert" and value.args[0].dtype == dtype and DTYPES[dtype].size < 4:
         return value.args[0]
     if dtype == "bool":
         return ~equal(value, 0)
-    if dtype in (*HALVES, "i8", "u8"):
-        value = convert(value, DTYPES[dtype].computed_in)
-    if limits := DTYPES[dtype].limits if dtype in ("i8", "u8") else None:
-        value = minimum(maximum(value, limits[0]), limits[1])
-    return ex.node("convert", dtype, (value,))
+    if (row := DTYPES[dtype]).size < 4:
+        value = convert(value, row.computed_in)
+        value = minimum(maximum(value, row.limits[0]), row.limits[1]) if row.limits else value
+    return node("convert", dtype, (value,))
 
 
 def widen(value: Expr) -> Expr:
@@ -117,7 +166,7 @@ def ceil_div(a: Operand, b: int) -> Expr:
 
 
 def product(factors: Iterable[Operand]) -> Expr:
-    return reduce(lambda a, b: a * b, factors, ex.const(1))
+    return reduce(lambda a, b: a * b, factors, const(1))
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -128,13 +177,13 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
     distinct = dict.fromkeys(part for condition in conditions for part in conjuncts(condition))
-    return reduce(lambda a, b: a & b, distinct, ex.const(True))
+    return reduce(lambda a, b: a & b, distinct, const(True))
 
 
 def split_constant(value: Expr) -> tuple[Expr, int]:
     """An integer as a sum of the rest and a constant."""
     if value.op == "const":
-        return ex.const(0), value.attr
+        return const(0), value.attr
     if value.op == "add" and value.args[1].op == "const":
         return value.args[0], value.args[1].attr
     return value, 0
@@ -170,27 +219,27 @@ def from_terms(found: Terms, constant: int) -> Expr:
             continue
         op = "sub" if total is not None and factor < 0 else "add"
         factor = -factor if op == "sub" else factor
-        scaled = term if factor == 1 else ex.node("mul", "i32", (term, ex.const(factor)))
-        total = scaled if total is None else ex.node(op, "i32", (total, scaled))
-    return ex.const(constant) if total is None else _plus(total, constant)
+        scaled = term if factor == 1 else node("mul", "i32", (term, const(factor)))
+        total = scaled if total is None else node(op, "i32", (total, scaled))
+    return const(constant) if total is None else _plus(total, constant)
 
 
 def _plus(value: Expr, constant: int) -> Expr:
-    return ex.node("add", "i32", (value, ex.const(constant))) if constant % 2**32 else value
+    return node("add", "i32", (value, const(constant))) if constant % 2**32 else value
 
 
 def _shifted(value: Expr, more: int) -> Expr:
     rest, constant = split_constant(value)
-    return ex.const(constant + more) if rest.op == "const" else _plus(rest, constant + more)
+    return const(constant + more) if rest.op == "const" else _plus(rest, constant + more)
 
 
 def _linear(op: str, args: list[Expr]) -> Expr:
-    a, b = (args[0], ex.const(-1)) if op == "neg" else args
+    a, b = (args[0], const(-1)) if op == "neg" else args
     if a.op == "const" and op != "sub":
         a, b = b, a
     if op in ("mul", "neg"):
         if b.op != "const":
-            return ex.node("mul", "i32", (a, b))
+            return node("mul", "i32", (a, b))
         found, constant = terms(a)
         return from_terms({term: factor * b.attr for term, factor in found.items()}, constant * b.attr)
     sign = 1 if op == "add" else -1
@@ -210,7 +259,7 @@ def _integer(op: str, args: list[Expr]) -> Expr | None:
         case "le":
             return ~(b < a)
         case "eq" if a is b or a.high < b.low or b.high < a.low:
-            return ex.const(a is b)
+            return const(a is b)
         case "min" | "max" if a is b or a.high <= b.low:
             return a if op == "min" else b
         case "min" | "max" if b.high <= a.low:
@@ -219,7 +268,7 @@ def _integer(op: str, args: list[Expr]) -> Expr | None:
             return _divide(op, a, b)
         case "shl" if b.op == "const":
             return a * (1 << b.attr)
-        case "shr" | "or" | "xor" if ex.static(b) == 0:
+        case "shr" | "or" | "xor" if static(b) == 0:
             return a
         case "floor" | "round":
             return a
@@ -228,7 +277,7 @@ def _integer(op: str, args: list[Expr]) -> Expr | None:
 
 def _less(a: Expr, b: Expr) -> Expr | None:
     if a.high < b.low or a.low >= b.high or a is b:
-        return ex.const(a.high < b.low)
+        return const(a.high < b.low)
     if a.op == "const":
         return ~(b < a.attr + 1)
     rest, constant = split_constant(a)
@@ -239,18 +288,18 @@ def _less(a: Expr, b: Expr) -> Expr | None:
 
 def _divide(op: str, a: Expr, b: Expr) -> Expr | None:
     quotient = op in ("floordiv", "quot")
-    divisor = ex.static(b)
-    if divisor == 0 or ex.static(a) == 0:
-        return ex.const(0)
+    divisor = static(b)
+    if divisor == 0 or static(a) == 0:
+        return const(0)
     if divisor == 1:
-        return a if quotient else ex.const(0)
+        return a if quotient else const(0)
     if a.low >= 0 and a.high < b.low:
-        return ex.const(0) if quotient else a
+        return const(0) if quotient else a
     if divisor and divisor > 0:
         rest, constant = split_constant(a)
         if rest.multiple % divisor == 0:
             if not quotient:
-                return ex.const(constant % divisor)
+                return const(constant % divisor)
             if remainder := constant % rest.multiple:
                 return apply(op, a - remainder, b) + remainder // divisor
         elif remainder := constant % math.gcd(rest.multiple, divisor):
@@ -264,7 +313,7 @@ def _divide(op: str, a: Expr, b: Expr) -> Expr | None:
             if exact.low >= 0 and exact.high * divisor < 2**31:
                 return exact
     if op in ("floordiv", "mod") and a.low >= 0 and b.low > 0:
-        return ex.node("quot" if quotient else "rem", "i32", (a, b))
+        return node("quot" if quotient else "rem", "i32", (a, b))
     return None
 
 
@@ -284,15 +333,15 @@ def _logic(op: str, args: list[Expr]) -> Expr | None:
 def _identity(op: str, args: list[Expr]) -> Expr | None:
     a, b = args[0], args[-1]
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "quick_div": 1, "max": -math.inf, "min": math.inf}.get(op)
-    if neutral is not None and ex.static(b) == neutral:
+    if neutral is not None and static(b) == neutral:
         return a
-    if op in ("add", "mul", "max", "min") and ex.static(a) == neutral:
+    if op in ("add", "mul", "max", "min") and static(a) == neutral:
         return b
     if op == "mul" and any(
-        ex.static(x) == 0 and y.op == "convert" and y.args[0].dtype == "i32" for x, y in ((a, b), (b, a))
+        static(x) == 0 and y.op == "convert" and y.args[0].dtype == "i32" for x, y in ((a, b), (b, a))
     ):
-        return ex.const(0, a.dtype)
-    if op == "fma" and ex.static(b) == 0:
+        return const(0, a.dtype)
+    if op == "fma" and static(b) == 0:
         return a * args[1]
     if op == "round32" and (a.op == "round32" or (a.op == "convert" and a.args[0].dtype in HALVES)):
         return a

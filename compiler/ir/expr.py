@@ -10,7 +10,7 @@ Besides the elementwise operations of `operations`, `op` is one of:
     scalar    attr: the name of a scalar argument
     convert   args: the value, to `dtype`
 
-  in the index IR (`ir`):
+  in the index IR (`program`):
     index     attr: its name
     load      attr: the Tensor; args: the subscripts
     reduce    attr: (sum, max or min; the index); args: low, high, body
@@ -22,7 +22,9 @@ Besides the elementwise operations of `operations`, `op` is one of:
     lane      attr: an Axis. Counts along it.
     var       attr: a Var
     fetch     attr: the Tensor; args: offset, mask
-    window    attr: a matrix; args: the first row and column of a block of it, and the lanes along each
+    tma       attr: a matrix; args: the first row and column of a block of it, and the lanes along each
+    between   args: first, a lane, low, high. Whether `first + lane` is in that range. attr: if registers are scarce
+    opaque    args: an integer, which later code computes from anew, so that nothing made of it was held until now
 """
 
 from __future__ import annotations
@@ -30,12 +32,11 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
-from deg.compiler.ir import algebra
 from deg.compiler.ir.facts import integer_facts
 
 BINDERS = ("reduce", "segment")
@@ -62,6 +63,9 @@ class Expr:
     multiple: int
     """A power of two that divides an integer."""
 
+    apply: ClassVar[Callable[..., Expr]]
+    """What the operators call. It is `algebra.apply`, whose rules are themselves written with the operators."""
+
     def __repr__(self) -> str:
         if self.op in ("const", "scalar", "index"):
             return str(self.attr)
@@ -69,52 +73,52 @@ class Expr:
         return f"{name}({', '.join(map(repr, self.args))})" if self.args else name
 
     def __add__(self, other: Operand) -> Expr:
-        return algebra.apply("add", self, other)
+        return self.apply("add", self, other)
 
     def __radd__(self, other: Operand) -> Expr:
-        return algebra.apply("add", other, self)
+        return self.apply("add", other, self)
 
     def __sub__(self, other: Operand) -> Expr:
-        return algebra.apply("sub", self, other)
+        return self.apply("sub", self, other)
 
     def __rsub__(self, other: Operand) -> Expr:
-        return algebra.apply("sub", other, self)
+        return self.apply("sub", other, self)
 
     def __mul__(self, other: Operand) -> Expr:
-        return algebra.apply("mul", self, other)
+        return self.apply("mul", self, other)
 
     def __rmul__(self, other: Operand) -> Expr:
-        return algebra.apply("mul", other, self)
+        return self.apply("mul", other, self)
 
     def __floordiv__(self, other: Operand) -> Expr:
-        return algebra.apply("floordiv", self, other)
+        return self.apply("floordiv", self, other)
 
     def __mod__(self, other: Operand) -> Expr:
-        return algebra.apply("mod", self, other)
+        return self.apply("mod", self, other)
 
     def __neg__(self) -> Expr:
-        return algebra.apply("neg", self)
+        return self.apply("neg", self)
 
     def __and__(self, other: Operand) -> Expr:
-        return algebra.apply("and", self, other)
+        return self.apply("and", self, other)
 
     def __or__(self, other: Operand) -> Expr:
-        return algebra.apply("or", self, other)
+        return self.apply("or", self, other)
 
     def __invert__(self) -> Expr:
-        return algebra.apply("not", self)
+        return self.apply("not", self)
 
     def __lt__(self, other: Operand) -> Expr:
-        return algebra.apply("lt", self, other)
+        return self.apply("lt", self, other)
 
     def __le__(self, other: Operand) -> Expr:
-        return algebra.apply("le", self, other)
+        return self.apply("le", self, other)
 
     def __gt__(self, other: Operand) -> Expr:
-        return algebra.apply("lt", other, self)
+        return self.apply("lt", other, self)
 
     def __ge__(self, other: Operand) -> Expr:
-        return algebra.apply("le", other, self)
+        return self.apply("le", other, self)
 
 
 class _Entry(weakref.ref[Expr]):
@@ -210,36 +214,6 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) 
             yield current
             if enter(current):
                 stack.extend(reversed(current.args))
-
-
-def replace(root: Expr, changes: Mapping[Expr, Expr], memo: dict[Expr, Expr] | None = None) -> Expr:
-    """Puts other nodes in the place of some, all at once, and simplifies. Bound indices are respected."""
-    done = {} if memo is None else memo
-    leaves = frozenset(changes) if all(key in key.free for key in changes) else None
-
-    def visit(current: Expr) -> Expr:
-        if current in changes:
-            return changes[current]
-        if not current.args or (leaves is not None and leaves.isdisjoint(current.free)):
-            return current
-        if current not in done:
-            if current.op in BINDERS:
-                done[current] = visit_binder(current)
-            else:
-                done[current] = algebra.rebuild(current, [visit(arg) for arg in current.args])
-        return done[current]
-
-    def visit_binder(current: Expr) -> Expr:
-        kind, bound = current.attr
-        inner = {old: new for old, new in changes.items() if bound not in old.free and old.free <= current.free}
-        incoming = NOTHING.union(*[new.free for new in inner.values()])
-        if bound in incoming:
-            inner[bound] = bound = fresh_index(bound.attr, incoming | current.free)
-        shared = done if len(inner) == len(changes) and bound is current.attr[1] else {}
-        rest = [replace(arg, inner, shared) for arg in current.args[2:]]
-        return node(current.op, rest[-1].dtype, (visit(current.args[0]), visit(current.args[1]), *rest), (kind, bound))
-
-    return visit(root) if changes else root
 
 
 _limits: list[int] = []

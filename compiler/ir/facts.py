@@ -3,14 +3,9 @@
 Both hold under wrapping: a result that may overflow has no bounds, and keeps its low zero bits.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN
-
-if TYPE_CHECKING:
-    from deg.compiler.ir.expr import Expr
 
 LARGEST_SIZE = 2**31 - 2**20
 """The limit on a dimension, and on the rows of one pass. The slack lets a tile run past the end without overflow."""
@@ -20,11 +15,20 @@ UNKNOWN: Facts = (I32_MIN, I32_MAX, 1)
 _ALL_ZERO = 2**30
 
 
+class Node(Protocol):
+    """An expression that is being made. Its operands have their facts."""
+
+    op: str
+    dtype: str
+    args: Any
+    attr: Any
+
+
 def power_of_two_in(value: int) -> int:
     return min(value & -value, _ALL_ZERO) or _ALL_ZERO
 
 
-def integer_facts(value: Expr) -> Facts:
+def integer_facts(value: Node) -> Facts:
     if value.dtype != "i32":
         return UNKNOWN
     low, high, multiple = _derive(value)
@@ -34,7 +38,7 @@ def integer_facts(value: Expr) -> Facts:
     return low, max(low, high - high % multiple), multiple
 
 
-def _derive(value: Expr) -> Facts:
+def _derive(value: Node) -> Facts:
     match value.op, value.args:
         case "const", _:
             return value.attr, value.attr, power_of_two_in(value.attr)
@@ -74,6 +78,6 @@ def _derive(value: Expr) -> Facts:
             return a.low >> b.low, a.high >> b.low, max(a.multiple >> b.low, 1)
         case "and", (a, b) if a.low >= 0 or b.low >= 0:
             return 0, min(side.high for side in (a, b) if side.low >= 0), max(a.multiple, b.multiple)
-        case "convert", (a,) if a.dtype in ("bool", "u8", "i8"):
+        case "convert", (a,) if DTYPES[a.dtype].size < 4 and DTYPES[a.dtype].computed_in != "f32":
             return *(DTYPES[a.dtype].limits or (0, 1)), 1
     return UNKNOWN

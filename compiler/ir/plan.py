@@ -41,6 +41,12 @@ class Repeat:
 Step = Kernel | Branch | Repeat
 
 
+def first_of(choices: Iterable[tuple[Expr, Iterable[Step]]]) -> list[Step]:
+    """A Branch, unless there is only one choice."""
+    found = tuple((guard, tuple(steps)) for guard, steps in choices)
+    return [Branch(found)] if len(found) > 1 else [*found[0][1]]
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     kernel: Kernel

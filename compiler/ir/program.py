@@ -158,6 +158,10 @@ def loads_in(roots: Iterable[Expr]) -> list[Expr]:
     return [found for found in walk(roots) if found.op == "load"]
 
 
+def tensors_read(stores: Iterable[Store]) -> set[Tensor]:
+    return {load.attr for load in loads_in(expressions_of(stores))}
+
+
 def whole_domain(tensor: Tensor) -> Domain:
     return {index(f"i.{axis}"): extent for axis, extent in enumerate(tensor.shape)}
 

@@ -2,10 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 
 from deg.compiler.dtypes import FLOATS, I32_MAX, I32_MIN
 from deg.compiler.ir.algebra import apply, select
 from deg.compiler.ir.expr import Expr, const, node
+
+
+class Reducer(StrEnum):
+    SUM = "sum"
+    MAX = "max"
+    MIN = "min"
 
 
 def identity(kind: str, dtype: str) -> Expr:

@@ -2,36 +2,24 @@
 
 A value is an expression (see `expr`) whose axes are those of the lanes and variables in it, so broadcasting needs no
 notation. An expression is evaluated where an instruction uses it, with the values that variables have there.
-
-    kind      target   args                 attr
-    let       a var    value                                declares the variable
-    set       a var    value
-    keep               value                                evaluates it now, for later instructions
-    stage              value                (axis, axis)    the same for an operand of `dot`s along the second axis
-    fold      a var    value                (kind, axis)    declares it as the sum, max or min along the axis
-    dot       a var    a, b, scale          the axis        target = target * scale + the sum of a * b, taken in order
-    put                offset, value, mask  the Tensor
-    for       a var    low, high            Stepping        has a body; its bounds have no axes
-    while              condition                            has a body; likewise
-    if                 condition                            has a body; likewise
-    barrier                                                 the group's reads of memory so far come before its writes
-    comment                                 the text
+A backend's passes may add instructions of their own.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import ClassVar, Self
 
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import ceil_div, lift, maximum
-from deg.compiler.ir.expr import Expr, Operand, const, node, replace, walk
-from deg.compiler.ir.facts import LARGEST_SIZE, UNKNOWN, Facts, power_of_two_in
+from deg.compiler.ir.algebra import Rewriter
+from deg.compiler.ir.expr import Expr, const, node, walk
+from deg.compiler.ir.facts import UNKNOWN, Facts
 from deg.compiler.ir.program import Tensor
+from deg.compiler.ir.reductions import Reducer
 
 GROUP = node("group", "i32")
 
@@ -71,22 +59,150 @@ class Var:
     mutable: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """Its operands are the expressions among its fields, but for a `target`."""
+
+    operand_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        fields = cls.__annotations__.items()
+        cls.operand_names = tuple(name for name, kind in fields if kind in ("Expr", Expr) and name != "target")
+
+    @property
+    def operands(self) -> list[Expr]:
+        return [getattr(self, name) for name in self.operand_names]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Self:
+        new = {name: found for name in self.operand_names if (found := change(old := getattr(self, name))) is not old}
+        return dataclasses.replace(self, **new) if new else self  # type: ignore[arg-type]
+
+
+Body = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Defining(Instruction):
+    """An instruction that gives a variable a value."""
+
+    target: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Instruction):
+    """Control flow. Its operands have no axes, so the whole workgroup goes one way."""
+
+    body: Body = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Defining):
+    """Declares its target."""
+
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Defining):
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluate(Instruction):
+    """Reads the memory in a value now, for later instructions."""
+
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Instruction):
+    """Evaluates now an operand of later `Dot`s."""
+
+    value: Expr
+    free: Axis
+    summed: Axis
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Defining):
+    """Declares its target as the sum, max or min along an axis."""
+
+    value: Expr
+    reducer: Reducer
+    axis: Axis
+    chains: int = 0
+    """If not 0, a sum of floats has one order in any layout: products run in this many chains, and the rest pair up."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Defining):
+    """`target = target * scale + sum(left * right)`, in order. `left` has its first axis, `right` its second."""
+
+    left: Expr
+    right: Expr
+    scale: Expr
+    axis: Axis
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Instruction):
+    tensor: Tensor
+    offset: Expr
+    value: Expr
+    mask: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Instruction):
+    """The workgroup's reads of memory so far come before its later writes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Comment(Instruction):
+    text: str
+
+
+class Prefetch(Enum):
+    """Why a loop's next loads should be issued before their iteration."""
+
+    NONE = auto()
+    OPERANDS = auto()  # they feed products
+    STEPS = auto()  # each iteration is short, and needs the one before
+    TILES = auto()  # each iteration is a whole tile of a persistent workgroup
+
+
 @dataclass(frozen=True)
 class Stepping:
     step: int
     trips: Expr
     """The host's estimate of the most iterations."""
-    prefetch: bool = False
-    """Whether to issue each iteration's loads during the one before."""
+    prefetch: Prefetch = Prefetch.NONE
 
 
 @dataclass(frozen=True, eq=False)
-class Instruction:
-    kind: str
-    target: Expr | None = None
-    args: tuple[Expr, ...] = ()
-    attr: Any = None
-    body: tuple[Instruction, ...] = ()
+class For(Defining, Block):
+    low: Expr
+    high: Expr
+    stepping: Stepping
+
+
+@dataclass(frozen=True, eq=False)
+class While(Block):
+    condition: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class If(Block):
+    condition: Expr
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a backend's choice of tile tells that backend's passes. Each has a subclass, which schedules only carry."""
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Self:
+        return kernel.options if isinstance(kernel.options, cls) else cls()
 
 
 @dataclass(frozen=True)
@@ -101,24 +217,24 @@ class Kernel:
 
     name: str
     schedule: str
-    body: tuple[Instruction, ...]
+    """What made it. This is for people: no backend reads it."""
+    body: Body
     groups: Expr
     threads: int
     labels: dict[Expr, str]
     counts: tuple[Expr, ...] = ()
     """Flattened extents, which must fit in 32 bits."""
     stages: int = 1
-    """The depth of Triton's software pipeline."""
-    options: dict[str, Any] = field(default_factory=dict)
-    """How a shader's `dot`s are carried out; see `backends.dot`."""
+    """The depth of a software pipeline, where the backend has one."""
+    options: Options = field(default_factory=Options)
     notes: tuple[str, ...] = ()
     """For `--explain`."""
 
     @cached_property
     def tensors(self) -> dict[Tensor, bool]:
         """Each tensor that it touches, and whether it writes it."""
-        read = [found.attr for found in walk(expressions(self.body)) if found.op in ("fetch", "window")]
-        written = [one.attr for one in flatten(self.body) if one.kind == "put"]
+        read = [found.attr for found in walk(expressions(self.body)) if found.op in ("fetch", "tma")]
+        written = [one.tensor for one in flatten(self.body) if isinstance(one, Write)]
         return dict.fromkeys(read, False) | dict.fromkeys(written, True)
 
     @cached_property
@@ -135,14 +251,27 @@ class Kernel:
     def iterations(self) -> Expr:
         """An estimate of the loop iterations that one thread runs, in all."""
 
-        def count(body: Iterable[Instruction]) -> Expr:
-            total = const(0)
-            for one in body:
-                inner = count(one.body) + (one.attr.size // 4 + 2 if one.kind == "dot" else 0)
-                total += one.attr.trips * (inner + 1) if one.kind == "for" else inner
-            return total
+        def count(one: Instruction) -> Expr:
+            inner = sum(map(count, one.body), const(0)) if isinstance(one, Block) else const(0)
+            inner += one.axis.size // 4 + 2 if isinstance(one, Dot) else 0
+            return one.stepping.trips * (inner + 1) if isinstance(one, For) else inner
 
-        return count(self.body)
+        return sum(map(count, self.body), const(0))
+
+    def expanded(self, change: Callable[[Instruction], Iterable[Instruction]]) -> Kernel:
+        """With each instruction replaced by any number of others. A block's body changes before the block does."""
+
+        def block(body: Body) -> Body:
+            inside = (dataclasses.replace(one, body=block(one.body)) if isinstance(one, Block) else one for one in body)
+            return tuple([new for one in inside for new in change(one)])
+
+        return dataclasses.replace(self, body=block(self.body))
+
+    def rewritten(self, rewriter: Rewriter) -> Kernel:
+        """With every operand rewritten. A new value takes the label of the old."""
+        body = self.expanded(lambda one: [one.mapped(rewriter)]).body
+        labels = {rewriter.done.get(value, value): label for value, label in self.labels.items()}
+        return dataclasses.replace(self, body=body, labels=labels)
 
 
 def axes_of(*values: Expr) -> tuple[Axis, ...]:
@@ -150,172 +279,16 @@ def axes_of(*values: Expr) -> tuple[Axis, ...]:
     return tuple(sorted(found, key=lambda axis: axis.order))
 
 
-def opaque(value: Expr) -> Expr:
-    """The same integer, in a form that Triton for NVIDIA cannot see through."""
-    return value if value.op == "const" else node("opaque", "i32", (value,))
-
-
 def flatten(body: Iterable[Instruction]) -> Iterator[Instruction]:
-    for instruction in body:
-        yield instruction
-        yield from flatten(instruction.body)
+    for one in body:
+        yield one
+        if isinstance(one, Block):
+            yield from flatten(one.body)
 
 
 def expressions(body: Iterable[Instruction]) -> list[Expr]:
-    return [arg for instruction in flatten(body) for arg in instruction.args]
+    return [operand for one in flatten(body) for operand in one.operands]
 
 
-def rewrite(body: Iterable[Instruction], change: Callable[[Instruction], Instruction]) -> tuple[Instruction, ...]:
-    return tuple(change(dataclasses.replace(one, body=rewrite(one.body, change)) if one.body else one) for one in body)
-
-
-def substitute(kernel: Kernel, changes: dict[Expr, Expr]) -> Kernel:
-    memo: dict[Expr, Expr] = {}
-
-    def change(one: Instruction) -> Instruction:
-        return dataclasses.replace(one, args=tuple(replace(arg, changes, memo) for arg in one.args))
-
-    body = rewrite(kernel.body, change)
-    labels = {memo.get(value) or changes.get(value, value): label for value, label in kernel.labels.items()}
-    return dataclasses.replace(kernel, body=body, labels=labels)
-
-
-def prune(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
-    """Drops what no `put` depends on."""
-    sources: dict[Expr | None, list[Expr]] = {}
-
-    def collect(block: Iterable[Instruction], control: tuple[Expr, ...]) -> None:
-        for one in block:
-            if one.body:
-                collect(one.body, control + one.args)
-            elif one.target or one.kind == "put":
-                sources.setdefault(one.target, []).extend((*one.args, *control))
-
-    collect(body, ())
-    live: set[Expr] = set()
-    pending = list(sources.get(None, []))
-    while pending:
-        if (value := pending.pop()) not in live:
-            live.add(value)
-            pending += sources.get(value, value.args)
-
-    def keep(block: Iterable[Instruction]) -> tuple[Instruction, ...]:
-        kept = []
-        for one in block:
-            if one.kind in ("for", "while", "if"):
-                inner = keep(one.body)
-                if any(other.target or other.kind == "put" or other.body for other in inner):
-                    kept.append(dataclasses.replace(one, body=inner))
-            elif (one.target or (one.args[0] if one.kind in ("keep", "stage") else None)) in live or (
-                one.kind in ("put", "barrier", "comment")
-            ):
-                kept.append(one)
-        return tuple(kept)
-
-    return keep(body) if None in sources else ()
-
-
-def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
-    """One dispatch that runs several independent kernels of one workgroup size, each on its own groups."""
-    if len(kernels) == 1:
-        return kernels[0]
-    body, start = [], const(0)
-    labels: dict[Expr, str] = {}
-    for kernel in kernels:
-        moved = substitute(kernel, {GROUP: GROUP - start})
-        mine = (start <= GROUP) & (const(True) if kernel is kernels[-1] else start + kernel.groups > GROUP)
-        body.append(Instruction("if", None, (mine,), None, moved.body))
-        labels |= moved.labels
-        start += kernel.groups
-    counts = tuple(count for kernel in kernels for count in kernel.counts)
-    notes = tuple(dict.fromkeys(note for kernel in kernels for note in kernel.notes))
-    stages = min(kernel.stages for kernel in kernels)  # each has as many as fit in shared memory beside its own tile
-    return dataclasses.replace(
-        kernels[0], body=tuple(body), groups=start, labels=labels, counts=counts, stages=stages, notes=notes
-    )
-
-
-def _steady_fetches(loop: Instruction) -> list[Expr]:
-    """The fetches that are the same in every iteration, but for a `dot`'s matrices, which may be too large to hold."""
-    inside = list(flatten([loop]))
-    changing = {one.target for one in inside}
-    matrices = set(walk(arg for one in inside if one.kind in ("dot", "stage") for arg in one.args))
-    fetches = [
-        found for found in walk(expressions(loop.body)) if found.op == "fetch" and found.free.isdisjoint(changing)
-    ]
-    return [found for found in fetches if found not in matrices or not axes_of(found)]
-
-
-class Builder:
-    """Collects instructions."""
-
-    def __init__(self) -> None:
-        self.blocks: list[list[Instruction]] = [[]]
-        self.labels: dict[Expr, str] = {}
-
-    def add(self, kind: str, target: Expr | None = None, args: Sequence[Expr] = (), attr: Any = None) -> None:
-        self.blocks[-1].append(Instruction(kind, target, tuple(args), attr))
-
-    def named(self, name: str, value: Expr) -> Expr:
-        self.labels.setdefault(value, name)
-        return value
-
-    def let(self, name: str, value: Expr, *, below: int | None = None) -> Expr:
-        """Freezes a value. `below` vouches that it lies from 0 up to that."""
-        if value.op == "const" or (value.op == "var" and not value.attr.mutable):
-            return value
-        low, high = (value.low, value.high) if below is None else (max(value.low, 0), min(value.high, below - 1))
-        target = node("var", value.dtype, (), Var(name, axes_of(value), (low, high, value.multiple)))
-        self.add("let", target, [value])
-        return target
-
-    def variable(self, name: str, value: Expr, axes: Iterable[Axis] = ()) -> Expr:
-        target = node("var", value.dtype, (), Var(name, axes_of(value, *(axis.lane for axis in axes)), mutable=True))
-        self.add("let", target, [value])
-        return target
-
-    def set(self, target: Expr, value: Expr) -> None:
-        self.add("set", target, [value])
-
-    def fold(self, name: str, kind: str, value: Expr, axes: Iterable[Axis] | None = None) -> Expr:
-        """Reduces along these axes, or else along all."""
-        for axis in reversed(axes_of(value) if axes is None else list(axes)):
-            rest = tuple(other for other in axes_of(value) if other is not axis)
-            facts = UNKNOWN if kind == "sum" else (value.low, value.high, value.multiple)
-            target = node("var", value.dtype, (), Var(name, rest, facts))
-            self.add("fold", target, [value], (kind, axis))
-            value = target
-        return value
-
-    def dot(self, total: Expr, a: Expr, b: Expr, axis: Axis, scale: Operand = 1.0) -> None:
-        """`a` runs along the first axis of `total`, and `b` along the second."""
-        self.add("dot", total, [a, b, lift(scale)], axis)
-
-    @contextmanager
-    def block(self, kind: str, target: Expr | None, args: Sequence[Expr], attr: Any = None) -> Iterator[None]:
-        self.blocks.append([])
-        yield
-        body = tuple(self.blocks.pop())
-        if kind == "if" and args[0] is const(True):
-            self.blocks[-1] += body
-        elif args[0] is not const(False):
-            self.blocks[-1].append(Instruction(kind, target, tuple(args), attr, body))
-
-    @contextmanager
-    def loop(
-        self, name: str, low: Operand, high: Operand, step: int = 1, span: Expr | None = None, prefetch: bool = False
-    ) -> Iterator[Expr]:
-        """`span` is the host's estimate of `high - low`, where that depends on the data."""
-        low, high = lift(low), lift(high)
-        if low.op == high.op == "const" and 0 < high.attr - low.attr <= step:
-            yield low
-            return
-        span = high - low if host.is_host(high - low) else span or const(step)
-        facts = (low.low, min(high.high, LARGEST_SIZE) - 1, min(low.multiple, power_of_two_in(step)))
-        counter = node("var", "i32", (), Var(name, (), facts))
-        with self.block("for", counter, [low, high], Stepping(step, ceil_div(maximum(span, 0), step), prefetch)):
-            yield counter
-        self.blocks[-1][-1:-1] = [Instruction("keep", None, (fetch,)) for fetch in _steady_fetches(self.blocks[-1][-1])]
-
-    def finish(self) -> tuple[Instruction, ...]:
-        return prune(self.blocks[0])
+def targets(body: Iterable[Instruction]) -> set[Expr]:
+    return {one.target for one in flatten(body) if isinstance(one, Defining)}

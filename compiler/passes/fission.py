@@ -1,4 +1,4 @@
-"""Cuts a store into passes that each fit a schedule, with scratch tensors between them.
+"""Fission: cuts a store into passes that each fit a schedule, with scratch tensors between them.
 
 A reduction is cut out when it would get matrix units in a pass of its own, or when it would otherwise be computed
 over and over. What cannot be cut, because its indices have ranges that only the device knows, stays where it is.
@@ -8,40 +8,48 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import convert, maximum, rebuild
+from deg.compiler.ir.algebra import convert, maximum, rebuild, replace
 from deg.compiler.ir.bounds import Ranges, host_limit, never_negative
-from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, replace
+from deg.compiler.ir.expr import BINDERS, Expr, const, index, node
 from deg.compiler.ir.program import Domain, Store, Tensor, map_store
 from deg.compiler.passes.long_sums import is_part
-from deg.compiler.schedules import attention_form, contract, rows
-from deg.compiler.schedules.emit import Context, ranges_of
-from deg.compiler.schedules.products import operand_type
+from deg.compiler.schedules import attention_form, contract_form, rows
+from deg.compiler.schedules.parts.emit import Context
+from deg.compiler.schedules.parts.factors import operand_type
+from deg.compiler.schedules.parts.places import ranges_of
+
+
+class Schedule(Enum):
+    ROWS = auto()
+    CONTRACT = auto()
+    ATTEND = auto()
 
 
 @dataclass(frozen=True)
 class Pass:
-    schedule: str
+    schedule: Schedule
     stores: tuple[Store, ...]
     key: Hashable = None
     """Neighbouring passes with one schedule and one key can be fused."""
 
 
-def _matrix_work(value: Expr, domain: Domain, context: Context) -> tuple[str, Hashable] | None:
+def _matrix_work(value: Expr, domain: Domain, context: Context) -> tuple[Schedule, Hashable] | None:
     if value.op == "attend":
-        return ("attend", reductions.log_sum_exp(value)) if attention_form.match(value, domain) else None
-    found = contract.match(value, domain, context.target.multiplies_bytes)
-    return found and ("contract", found[0])
+        return (Schedule.ATTEND, reductions.log_sum_exp(value)) if attention_form.match(value, domain) else None
+    found = contract_form.match(value, domain, context.target.multiplies_bytes)
+    return found and (Schedule.CONTRACT, found[0])
 
 
 def _describe(heavy: Expr) -> str:
     return "attention" if heavy.op == "attend" else f"{heavy.attr[0]}_over_{heavy.attr[1].attr}"
 
 
-class Cutter:
-    def __init__(self, context: Context, notes: list[str]) -> None:
-        self.context, self.notes = context, notes
+class Fission:
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self.made: dict[Hashable, Tensor] = {}
 
     def passes(self, store: Store) -> list[Pass]:
@@ -52,19 +60,19 @@ class Cutter:
         kind = next(filter(None, kinds.values()), None)
         anchors = [top for top in tops if kind and kinds[top] == kind]
         kept = set(anchors)
-        if kind and kind[0] == "attend":
+        if kind and kind[0] is Schedule.ATTEND:
             products = [attention_form.products_in(part.args[2], part.attr[1]) for part in anchors[0].args[1:]]
             kept = {anchors[0], *(one.reduction for found in products for one in found)}
         visitor = _Visitor(self, store, kept, None if kind else rows.column_of([store]))
         result = map_store(store, lambda value: visitor.visit(value, ranges_of(store.domain)))
         if visitor.earlier or result.expressions != store.expressions:
             return [*visitor.earlier, *self.passes(result)]
-        return [Pass(kind[0], (store,), kind[1]) if kind else Pass("rows", (store,))]
+        return [Pass(kind[0], (store,), kind[1]) if kind else Pass(Schedule.ROWS, (store,))]
 
 
 class _Visitor:
-    def __init__(self, cutter: Cutter, store: Store, kept: set[Expr], column: Expr | None) -> None:
-        self.cutter, self.store, self.kept, self.column = cutter, store, kept, column
+    def __init__(self, fission: Fission, store: Store, kept: set[Expr], column: Expr | None) -> None:
+        self.fission, self.store, self.kept, self.column = fission, store, kept, column
         self.earlier: list[Pass] = []
         self.done: dict[Hashable, Expr] = {}
         self.tops: dict[Expr, frozenset[Expr]] = {}
@@ -112,7 +120,7 @@ class _Visitor:
     def should_cut(self, part: Expr, domain: Domain, ranges: Ranges) -> bool:
         if part in self.kept:
             return False
-        if _matrix_work(part, domain, self.cutter.context) or any(
+        if _matrix_work(part, domain, self.fission.context) or any(
             is_part(one) and one not in self.store.domain for one in part.free
         ):
             return True
@@ -129,17 +137,17 @@ class _Visitor:
         return any(one is not self.column and (one in self.store.domain or order.index(one) < last) for one in lacking)
 
     def materialise(self, value: Expr, domain: Domain) -> Expr:
-        context = self.cutter.context
+        context = self.fission.context
         key = (replace(value, {one: index(f"cut.{axis}") for axis, one in enumerate(domain)}), *domain.values())
         at = tuple(domain) or (const(0),)
-        if key not in self.cutter.made:
+        if key not in self.fission.made:
             dtype = operand_type([value]) if value.dtype == "f32" else value.dtype
             label = context.program.labels.get(value) or _describe(next(iter(rows.outermost_heavy([value]))))
             tensor = context.new_scratch(label, dtype, [maximum(extent, 0) for extent in domain.values()])
-            self.earlier += self.cutter.passes(Store(tensor, at, convert(value, dtype), domain, text=label))
-            self.cutter.made[key] = tensor
-            self.cutter.notes.append(
+            self.earlier += self.fission.passes(Store(tensor, at, convert(value, dtype), domain, text=label))
+            self.fission.made[key] = tensor
+            context.notes.append(
                 f"`{label}` gets a pass and scratch memory of its own: where it stands, it would be computed many "
                 "times over, without matrix units, or by too few workgroups"
             )
-        return self.cutter.made[key].read(at)
+        return self.fission.made[key].read(at)

@@ -1,16 +1,16 @@
 """Cuts very long reductions into parts of a fixed length, so that a few rows can still fill the device.
 
-A reduction over a vocabulary becomes one over its parts' results, and `cut` gives the parts a pass of their own. The
+A reduction over a vocabulary becomes one over its parts' results, and fission gives the parts a pass of their own. The
 parts' length never follows the batch.
 """
 
 from collections.abc import Sequence
 
 from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import ceil_div, maximum, minimum, rebuild
-from deg.compiler.ir.expr import Expr, const, index, replace, static
+from deg.compiler.ir.algebra import ceil_div, maximum, minimum, rebuild, replace
+from deg.compiler.ir.expr import Expr, const, index, static
 from deg.compiler.ir.program import Store, map_store
-from deg.compiler.schedules import contract, rows
+from deg.compiler.schedules import contract_form, rows
 
 PART = 8192
 _WHOLE = 4 * PART  # a compiled-in length up to this is quicker in one pass
@@ -27,7 +27,7 @@ def long_extents(stores: Sequence[Store]) -> list[Expr]:
     for store in stores:
         for top in rows.outermost_heavy(store.expressions):
             whole = top.op == "reduce" and top.args[0] is const(0) and host.is_host(top.args[1])
-            if whole and not contract.match(top, store.domain) and top.args[1].high > _WHOLE:
+            if whole and not contract_form.match(top, store.domain) and top.args[1].high > _WHOLE:
                 found.append(top.args[1])
     return list(dict.fromkeys(found))
 
@@ -64,7 +64,7 @@ def in_parts(store: Store, extents: Sequence[Expr]) -> Store:
 
 def _is_long(value: Expr, extents: Sequence[Expr]) -> bool:
     whole = value.op == "reduce" and value.args[0] is const(0) and value.args[1] in extents
-    return whole and not contract.match(value, dict.fromkeys(value.free, const(0)))
+    return whole and not contract_form.match(value, dict.fromkeys(value.free, const(0)))
 
 
 def _two_levels(reduction: Expr) -> Expr:

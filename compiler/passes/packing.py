@@ -1,44 +1,17 @@
 """Fits a kernel to a device's limit on storage buffers, by copying its smallest tensors into one."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
 
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.errors import UnsupportedError
-from deg.compiler.ir import tile
-from deg.compiler.ir.algebra import ceil_div, maximum, product
-from deg.compiler.ir.expr import Expr, const, node, replace, size, walk
+from deg.compiler.ir.algebra import Rewriter, ceil_div, maximum, product, replace
+from deg.compiler.ir.expr import Expr, const, node, size
 from deg.compiler.ir.program import VECTOR_BYTES, Tensor, copy_store
-from deg.compiler.ir.tile import Instruction, Kernel
+from deg.compiler.ir.tile import Instruction, Kernel, Write
+from deg.compiler.ir.verify import checked
 from deg.compiler.schedules import rows
-from deg.compiler.schedules.emit import Context
-
-
-def bindings(kernels: Iterable[Kernel], context: Context) -> int:
-    pieces = dict(context.program.variant.pieces)
-    return sum(pieces.get(name, 1) for name in {buffer.name for kernel in kernels for buffer in kernel.buffers})
-
-
-def independent(kernels: Sequence[Kernel], other: Kernel, context: Context) -> bool:
-    """Whether `other` can share one dispatch with `kernels`."""
-    clash = any(
-        writes or other.tensors[one] for k in kernels for one, writes in k.tensors.items() if one in other.tensors
-    )
-    fits = not context.target.is_shader or bindings([*kernels, other], context) <= context.target.max_buffers
-    return fits and not clash and other.threads == kernels[0].threads and len(kernels) < 4
-
-
-def together(kernels: Iterable[Kernel], context: Context) -> list[Kernel]:
-    """The same work in fewer dispatches."""
-    runs: list[list[Kernel]] = []
-    for kernel in kernels:
-        if not any(kernel.tensors.values()):
-            continue
-        if runs and independent(runs[-1], kernel, context):
-            runs[-1].append(kernel)
-        else:
-            runs.append([kernel])
-    return [tile.side_by_side(run) for run in runs]
+from deg.compiler.schedules.parts.dispatches import bindings, together
+from deg.compiler.schedules.parts.emit import Context
 
 
 def fit(kernel: Kernel, context: Context) -> list[Kernel]:
@@ -69,7 +42,7 @@ def fit(kernel: Kernel, context: Context) -> list[Kernel]:
 
     before = together([copy(tensor, twin) for tensor, twin in twins.items()], context)
     after = together([copy(twin, tensor) for tensor, twin in twins.items() if kernel.tensors[tensor]], context)
-    return [*before, _redirect(kernel, twins), *after]
+    return [*before, checked(_redirect(kernel, twins), "packing"), *after]
 
 
 def _span(tensor: Tensor) -> Expr:
@@ -89,17 +62,14 @@ def _redirect(kernel: Kernel, twins: dict[Tensor, Tensor]) -> Kernel:
             else offset + packed[1]
         )
 
-    def move_put(one: Instruction) -> Instruction:
-        if one.kind != "put" or one.attr not in twins:
+    def move_fetch(one: Expr) -> Expr:
+        if one.op != "fetch" or one.attr not in twins:
             return one
-        return dataclasses.replace(one, args=(moved(one.attr, one.args[0]), *one.args[1:]), attr=twins[one.attr])
+        return node("fetch", one.dtype, (moved(one.attr, one.args[0]), one.args[1]), twins[one.attr])
 
-    # A fetch may hold others in its address, which surface once it has been replaced.
-    while fetches := [one for one in walk(tile.expressions(kernel.body)) if one.op == "fetch" and one.attr in twins]:
-        inmost = [one for one in fetches if not any(part in fetches for part in walk(one.args))]
-        changes = {
-            one: node("fetch", one.dtype, (moved(one.attr, one.args[0]), one.args[1]), twins[one.attr])
-            for one in inmost
-        }
-        kernel = tile.substitute(kernel, changes)
-    return dataclasses.replace(kernel, body=tile.rewrite(kernel.body, move_put))
+    def move_write(one: Instruction) -> list[Instruction]:
+        if isinstance(one, Write) and one.tensor in twins:
+            one = Write(twins[one.tensor], moved(one.tensor, one.offset), one.value, one.mask)
+        return [one]
+
+    return kernel.rewritten(Rewriter(move_fetch)).expanded(move_write)

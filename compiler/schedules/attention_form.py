@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import maximum
-from deg.compiler.ir.expr import BINDERS, Expr, const, fresh_index, replace, static, walk
+from deg.compiler.ir.algebra import maximum, replace
+from deg.compiler.ir.expr import BINDERS, Expr, const, fresh_index, static, walk
 from deg.compiler.ir.program import Domain, Store, loads_in, map_store
-from deg.compiler.schedules.products import Product, separate
+from deg.compiler.schedules.parts.factors import Product, separate
 from deg.compiler.schedules.rows import outermost_heavy
 
 

@@ -11,9 +11,10 @@ from deg.compiler.ir import reductions
 from deg.compiler.ir.algebra import ceil_div, equal, maximum, terms
 from deg.compiler.ir.expr import Expr, const, static, walk
 from deg.compiler.ir.program import Domain, Store, expressions_of, loads_in
-from deg.compiler.ir.tile import Axis, Kernel
-from deg.compiler.schedules.emit import UNROLLED, Context, Emitter, Scope, extent_of
-from deg.compiler.schedules.in_place import check_in_place
+from deg.compiler.ir.tile import If, Kernel
+from deg.compiler.schedules.parts.emit import UNROLLED, Context, Emitter
+from deg.compiler.schedules.parts.in_place import check_in_place
+from deg.compiler.schedules.parts.places import extent_of
 from deg.compiler.schedules.tiles import RowsShape
 
 _DEEP = 128  # terms; a shorter sum down a column is a loop in each thread
@@ -65,18 +66,7 @@ def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
     return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
 
 
-class _Rows(Emitter):
-    def __init__(self, context: Context, lanes: Axis, width: int | None, down: Axis | None) -> None:
-        super().__init__(context)
-        self.lanes, self.width, self.down = lanes, width, down
-
-    def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
-        if not is_long(reduction) and _length(reduction) != self.width:
-            return None
-        return next((axis for axis in (self.lanes, self.down) if axis and self.is_free(axis, reduction, scope)), None)
-
-
-def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) -> Kernel:
+def schedule(stores: Sequence[Store], context: Context, latency_bound: bool = False) -> Kernel:
     """The domains are the same, but that some may lack the last index."""
     domain = max((store.domain for store in stores), key=len)
     column = column_of(stores)
@@ -93,27 +83,30 @@ def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) ->
     streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
     down = not across and _goes_down(stores, column)
-    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, urgent and not across, down))
+    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, latency_bound and not across, down))
 
-    code = _Rows(context, tile.lanes, width if across else None, tile.rows if down else None)
+    code, axes = Emitter(context), [tile.lanes, tile.rows] if down else [tile.lanes]
+    code.axes_for = lambda one: axes if is_long(one) or (across and _length(one) == width) else ()
     chunks = maximum(ceil_div(maximum(domain[column], 0), tile.lanes.size), 1) if column else const(1)
     fits = chunks is const(1)
     whole = [column] if column and fits else []
     in_place = check_in_place(stores, domain, whole, context.program)
     looped = bool(across) and not fits
     row_tiles = ceil_div(extent_of(rows), 1 if down else tile.rows.size)
-    row_tile, chunk = code.group_digits([row_tiles, const(1) if looped else chunks])
+    row_tile, chunk = code.places.group_digits([row_tiles, const(1) if looped else chunks])
     scope = (
-        code.place(rows, row_tile, const(True)) if down else code.along(tile.rows, rows, row_tile * tile.rows.size)[0]
+        code.places.place(rows, row_tile, const(True))
+        if down
+        else code.places.along(tile.rows, rows, row_tile * tile.rows.size)[0]
     )
 
     def finish(first: Expr) -> None:
-        inner = scope | (code.along(tile.lanes, {column: domain[column]}, first)[0] if column else {})
+        inner = scope | (code.places.along(tile.lanes, {column: domain[column]}, first)[0] if column else {})
         if fits:
             code.store(stores, inner, barrier=in_place)
             return
         code.store([store for store in stores if column in store.domain], inner, barrier=in_place)
-        with code.block("if", None, [equal(first, 0)]):
+        with code.block(If(equal(first, 0))):
             code.store([store for store in stores if column not in store.domain], scope)
 
     if looped and column:
@@ -132,4 +125,4 @@ def schedule(stores: Sequence[Store], context: Context, urgent: bool = False) ->
             f"the reduction over `{serial[0].attr[1].attr}` {how}; matrix units need a sum of a "
             "product whose factors each lack an index of the output, over a range that is the same for all of them"
         )
-    return code.kernel("rows", row_tiles * (1 if looped else chunks), tile.threads, notes=tuple(notes))
+    return code.kernel("rows", row_tiles * (1 if looped else chunks), tile.threads, notes)

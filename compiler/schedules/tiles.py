@@ -1,4 +1,4 @@
-"""What schedules ask about tiles, and the answers' form. `backends.tiles` gives the answers for a device.
+"""What schedules ask about tiles, and the answers' form. Each backend's `tiles` gives the answers for a device.
 
 A question holds compiled-in and typical sizes only, never a batch or dynamic size, so nothing in an answer can make
 the order of arithmetic follow them. Where an answer offers several tiles for the host to choose from by the number of
@@ -6,9 +6,9 @@ rows, they all take each sum in one order.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-from deg.compiler.ir.tile import Axis
+from deg.compiler.ir.tile import Axis, Options
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class RowsShape:
     """Whether lanes are reduced across. A row that fits in one tile is then read once."""
     element_bytes: int
     """Of the narrowest tensor that is read or written along the lanes."""
-    urgent: bool = False
+    latency_bound: bool = False
     """Whether the pass is short and waits on memory, so that it wants many small workgroups."""
     down: bool = False
     """Whether each lane has a long reduction of its own, which the tile's rows then share out."""
@@ -66,12 +66,14 @@ class ContractTile:
     threads: int
     stages: int = 1
     run: int = 0
-    """If not 0, the matrix-vector form: each lane of `depth` sums runs of this many terms, and is folded last."""
-    windows: bool = False
-    """Whether operands are fetched as whole blocks, by Hopper's copy engine."""
-    resident: int = 0
+    """If not 0, the matrix-vector form: each lane of `depth` sums runs of this many terms, and is reduced last."""
+    tma: bool = False
+    """Whether operands are fetched as whole blocks, through TMA descriptors."""
+    persistent: int = 0
     """If not 0, this many workgroups stay on the device and take the tiles in turn."""
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
+    cooperative: bool = False
+    """Whether a shader's products use cooperative matrices."""
     more_columns: Axis | None = None
     """Columns beside the first, with accumulators of their own, for a width that is not a power of two."""
     gaps: tuple[tuple[int, int], ...] = ()
@@ -115,11 +117,13 @@ class AttendTile:
     round_weights: bool = False
     """Whether weights are rounded to the values' type, for matrix units."""
     stage_queries: bool = True
-    late_mass: bool = False
+    deferred_mass: bool = False
     """Whether weights are added up across the keys' lanes only at the end of a chunk."""
-    frugal: bool = False
-    """Whether registers are so scarce that masks are worth writing in a form that needs fewer."""
-    options: dict[str, Any] = field(default_factory=dict)
+    scarce_registers: bool = False
+    """Whether masks and addresses are worth computing anew, so that no register holds them."""
+    chains: int = 0
+    """See `Reduce`."""
+    options: Options = field(default_factory=Options)
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class AttendTiles:
     """For a workgroup that takes every chunk of its rows."""
     merged_at_once: int = 1
     """The chunks whose loads are in flight together as they are merged."""
+    merge_options: Options = field(default_factory=Options)
 
 
 @dataclass(frozen=True)
@@ -150,7 +155,9 @@ class ScanTile:
     threads: int
     most_groups: int | None = None
     """Used while it makes no more workgroups than this; None on the last."""
-    options: dict[str, Any] = field(default_factory=dict)
+    chains: int = 0
+    """See `Reduce`."""
+    options: Options = field(default_factory=Options)
 
 
 class Tiler(Protocol):

@@ -67,7 +67,7 @@ def compile_function(kernel, plan, gpu, folder):
 
     elements = {tensor.name: TRITON_TYPES.get(tensor.dtype, tensor.dtype) for tensor in kernel.tensors}
     types = [f"*{TRITON_TYPES.get(dtype, dtype)}" for _, dtype in function.buffers]
-    types += [f"tensordesc<{elements[window.buffer]}{list(window.block)}>" for window in function.windows]
+    types += [f"tensordesc<{elements[one.buffer]}{list(one.block)}>" for one in function.descriptors]
     types += ["fp32" if dtype == "f32" else "i32" for _, dtype in function.parameters]
     aligned = {
         (place,): [["tt.divisibility", 16]]

@@ -71,11 +71,6 @@ def test_imports_point_down_the_table():
     assert upward_in(import_graph(sources_in(*PACKAGES))) == []
 
 
-def test_the_api_and_the_runtime_have_no_cycle():
-    assert cycle_in(import_graph(sources_in("api", "runtime"))) == []
-
-
-@pytest.mark.xfail(reason="the expressions and the printers still import one another")
 def test_there_is_no_cycle():
     assert cycle_in(import_graph(sources_in(*PACKAGES))) == []
 

@@ -9,7 +9,8 @@ from support import parse_text
 from deg.backends import code
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.ir import algebra
-from deg.compiler.ir.expr import const, index, replace, walk
+from deg.compiler.ir.algebra import replace
+from deg.compiler.ir.expr import const, index, walk
 from deg.compiler.ir.program import Variant
 from deg.compiler.ir.tile import axes_of, expressions
 from deg.compiler.target import Target

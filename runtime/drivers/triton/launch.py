@@ -45,7 +45,7 @@ _interpreting = threading.Lock()  # the interpreter patches `triton.language` wh
 _loaded: dict[tuple[Any, ...], Any] = {}
 
 _Matrix = tuple[str, Shape, Shape, Shape]
-"""A window's type, shape, strides and block."""
+"""A descriptor's type, shape, strides and block."""
 
 
 def failure(what: str, error: BaseException) -> BackendError:
@@ -71,7 +71,7 @@ class _Pass:
     groups: int
     buffers: tuple[int, ...]
     """Places among the addresses."""
-    windows: tuple[tuple[int, _Matrix], ...]
+    descriptors: tuple[tuple[int, _Matrix], ...]
     parameters: tuple[float | int, ...]
 
 
@@ -90,7 +90,7 @@ class Launches:
             self.offsets.append(self.scratch_bytes)
             self.scratch_bytes += size + -size % ALIGNMENT or ALIGNMENT
         self.passes = [_pass(job, plan, launch, places, place) for launch in launches]
-        self.has_windows = any(one.windows for one in self.passes)
+        self.has_descriptors = any(one.descriptors for one in self.passes)
         self.stream_of = None if place.type == "cpu" else triton.runtime.driver.active.get_current_stream
 
     def __call__(self, operands: Sequence[Any]) -> None:
@@ -119,19 +119,19 @@ class Launches:
         everything = range(self.address_count)
         if self.stream_of is None:
             return [(lambda _, *addresses: self._interpret(addresses), everything)]
-        if self.has_windows or len(self.passes) > _FEW or not all(cuda.is_simple(p.kernel) for p in self.passes):
+        if self.has_descriptors or len(self.passes) > _FEW or not all(cuda.is_simple(p.kernel) for p in self.passes):
             return [(lambda stream, *addresses: self._launch(addresses, stream), everything)]
         return [
             (cuda.starter(one.kernel, one.groups, len(one.buffers), one.parameters), one.buffers) for one in self.passes
         ]
 
     def _launch(self, addresses: Sequence[int], stream: int) -> None:
-        if self.has_windows:
+        if self.has_descriptors:
             # Encoding a descriptor needs a CUDA context, which a new thread lacks until it makes some call like this.
             torch.cuda.is_current_stream_capturing()
         for one in self.passes:
             kernel, arguments = one.kernel, [addresses[place] for place in one.buffers]
-            for place, matrix in one.windows:
+            for place, matrix in one.descriptors:
                 arguments.append(_descriptor(addresses[place], matrix))  # type: ignore[arg-type]
             # The three Nones are the launch's metadata, and the profiler's hooks before and after it.
             kernel.run(
@@ -160,16 +160,16 @@ def _plan(job: Job, target: Target) -> tuple[Plan, list[Launch], dict[str, int]]
 def _pass(job: Job, plan: Plan, launch: Launch, places: dict[str, int], place: torch.device) -> _Pass:
     function = _function_of(launch.kernel, plan)
     buffers = tuple(places[name] for name, _ in function.buffers)
-    windows = tuple(
-        (places[one.buffer], _matrix(_layout_of(one.buffer, job, plan), one.block)) for one in function.windows
+    descriptors = tuple(
+        (places[one.buffer], _matrix(_layout_of(one.buffer, job, plan), one.block)) for one in function.descriptors
     )
     parameters = tuple(plans.word(launch.values[name], dtype).item() for name, dtype in function.parameters)
-    draft = _Pass(function, None, launch.groups, buffers, windows, parameters)
+    draft = _Pass(function, None, launch.groups, buffers, descriptors, parameters)
     try:
         kernel = _imported(function.source, function.name) if place.type == "cpu" else _compiled(draft, place)
     except Exception as error:
         raise failure(f"could not compile {function.name}", error) from error
-    return _Pass(function, kernel, launch.groups, buffers, windows, parameters)
+    return _Pass(function, kernel, launch.groups, buffers, descriptors, parameters)
 
 
 def _layout_of(buffer: str, job: Job, plan: Plan) -> Layout:
@@ -190,16 +190,18 @@ def _arguments(one: _Pass, address_of: Callable[[int], int], tensor_at: Callable
     """For `function[grid]`, which needs types beside the addresses."""
     typed = zip(one.buffers, one.function.buffers, strict=True)
     buffers = [tensor_at(address_of(place), tensors.torch_dtype(dtype)) for place, (_, dtype) in typed]
-    windows = [_window(address_of(place), matrix, tensor_at) for place, matrix in one.windows]
-    return [*buffers, *windows, *one.parameters]
+    descriptors = [_described(address_of(place), matrix, tensor_at) for place, matrix in one.descriptors]
+    return [*buffers, *descriptors, *one.parameters]
 
 
-def _window(address: int, matrix: _Matrix, tensor_at: Callable[[int, torch.dtype], Any] = _Pointer) -> TensorDescriptor:
+def _described(
+    address: int, matrix: _Matrix, tensor_at: Callable[[int, torch.dtype], Any] = _Pointer
+) -> TensorDescriptor:
     dtype, shape, strides, block = matrix
     return TensorDescriptor(tensor_at(address, tensors.torch_dtype(dtype)), list(shape), list(strides), list(block))
 
 
-_descriptor = lru_cache(4096)(_window)
+_descriptor = lru_cache(4096)(_described)
 
 
 def _host_tensor(address: int, dtype: torch.dtype) -> torch.Tensor:
@@ -220,7 +222,7 @@ def _imported(source: str, name: str) -> Any:
 
 def _compiled(one: _Pass, place: torch.device) -> Any:
     function = one.function
-    key = (function.source, function.name, function.buffers, function.windows, *function.options.items(), place)
+    key = (function.source, function.name, function.buffers, function.descriptors, *function.options.items(), place)
     if key not in _loaded:
         jitted, arguments = _imported(function.source, function.name), _arguments(one, lambda _: 0, _Pointer)
         with torch.cuda.device(place):

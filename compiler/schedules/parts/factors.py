@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from deg.compiler.dtypes import HALVES
+from deg.compiler.dtypes import DTYPES, HALVES
 from deg.compiler.ir.algebra import convert
 from deg.compiler.ir.expr import Expr, const, static
 
@@ -101,9 +101,12 @@ def narrow_types(value: Expr) -> set[str]:
 
 def is_direct(operand: Expr) -> bool:
     """Whether it is read as it is stored, in a type that matrix units take."""
-    stored = HALVES if operand.dtype == "f32" else ("i8",)
-    return operand.op == "convert" and operand.args[0].op == "load" and operand.args[0].dtype in stored
+    stored = DTYPES[operand.args[0].dtype] if operand.op == "convert" and operand.args[0].op == "load" else None
+    return stored is not None and stored.matrix and stored.computed_in == operand.dtype
 
 
 def operand_type(operands: Iterable[Expr]) -> str:
+    """The type in which matrix units could take all of these exactly, or else f32."""
+    if (operands := list(operands)) and all(one.dtype == "i32" for one in operands):
+        return next(name for name, row in DTYPES.items() if row.matrix and row.limits)
     return min(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")

@@ -4,22 +4,24 @@ Bounds checks, masks and addresses are made here and nowhere else. Any reduction
 that the schedule offers, or else as a loop.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from deg.compiler.dtypes import FLOATS
 from deg.compiler.errors import UnsupportedError
-from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import all_of, apply, conjuncts, convert, maximum, minimum, product, rebuild, select
-from deg.compiler.ir.bounds import Ranges, capacity, never_negative
+from deg.compiler.ir import host, reductions, tile
+from deg.compiler.ir.algebra import all_of, apply, conjuncts, convert, maximum, minimum, rebuild, select
+from deg.compiler.ir.bounds import capacity, never_negative
+from deg.compiler.ir.builder import Builder
+from deg.compiler.ir.cleanup import drop_dead_code, hoist_invariant_loads
 from deg.compiler.ir.expr import Expr, const, node, size, static, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.operations import UNARY_FLOAT
-from deg.compiler.ir.program import Domain, Program, Store, Tensor
-from deg.compiler.ir.tile import GROUP, Axis, Builder, Kernel, axes_of, expressions
+from deg.compiler.ir.program import Program, Store, Tensor
+from deg.compiler.ir.reductions import Reducer
+from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
+from deg.compiler.ir.verify import checked, run_passes
+from deg.compiler.schedules.parts.places import Place, Placer, Scope, scope_ranges, valid_in
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
 
@@ -32,7 +34,9 @@ class Context:
     program: Program
     target: Target
     tiler: Tiler
-    scratch: dict[str, Tensor]
+    scratch: dict[str, Tensor] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """For `--explain`."""
 
     def new_scratch(self, name: str, dtype: str, shape: Iterable[Expr]) -> Tensor:
         unique = f"{name}.s{len(self.scratch)}"
@@ -42,31 +46,6 @@ class Context:
     def typical(self, extent: Expr) -> int | None:
         known = self.program.typical
         return host.evaluate(extent, known) if all(host.name_of(n) in known for n in host.inputs([extent])) else None
-
-
-@dataclass(frozen=True, eq=False)
-class Place:
-    """Where an index is in a tile. Wherever `valid` holds, `value` lies in the range from `low` to `high`."""
-
-    value: Expr
-    valid: Expr
-    low: Expr
-    high: Expr
-
-
-Scope = dict[Expr, Place]
-
-
-def ranges_of(domain: Domain) -> dict[Expr, tuple[Expr, Expr]]:
-    return {one: (const(0), extent) for one, extent in domain.items()}
-
-
-def scope_ranges(scope: Scope) -> Ranges:
-    return {one: (place.low, place.high) for one, place in scope.items()}
-
-
-def extent_of(domain: Domain) -> Expr:
-    return product(maximum(extent, 0) for extent in domain.values())
 
 
 def zeroed(value: Expr, valid: Expr) -> Expr:
@@ -89,60 +68,39 @@ def plus(a: Expr, b: Expr) -> Expr:
 
 
 class Emitter(Builder):
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self.context = context
-        self.known: dict[Any, tuple[Expr, list[Any]]] = {}
+    def __init__(self, context: Context, chains: int = 0) -> None:
+        super().__init__(chains)
+        self.context, self.places = context, Placer(self)
+        self.known: dict[tuple[Expr | Place, ...], tuple[Expr, list[Instruction]]] = {}
         """Each value emitted so far, with the block in which it is valid."""
-        self.joined: dict[tuple[Expr, Expr, Expr], Expr] = {}
-        """(quotient, remainder, divisor) of each count that has been taken apart."""
-        self.counts: list[Expr] = []
+        self.axes_for: Callable[[Expr], Iterable[Axis]] = lambda _: ()
+        """The axes along which the schedule lets a reduction run, best first."""
+        self.special: Callable[[Expr, Scope], Expr | None] = lambda *_: None
+        """Emits the values that a part has its own way with, such as a state in registers."""
 
-    def kernel(self, schedule: str, groups: Expr, threads: int, **rest: Any) -> Kernel:
-        name = self.context.program.name
-        return Kernel(name, schedule, self.finish(), groups, threads, self.labels, tuple(self.counts), **rest)
-
-    def split(self, count: Expr, extents: Sequence[Expr]) -> list[Expr]:
-        """The digits of `count`, the slowest first. The first extent is not needed."""
-        digits = []
-        for extent in reversed(extents[1:]):
-            rest, digit = apply("quot", count, extent), apply("rem", count, extent)
-            self.joined[rest, digit, extent] = count
-            digits.append(digit)
-            count = rest
-        return [count, *reversed(digits)][: len(extents)]
-
-    def group_digits(self, extents: Sequence[Expr]) -> list[Expr]:
-        return self.split(self.let("group", GROUP, below=LARGEST_SIZE), extents)
-
-    def place(self, domain: Domain, count: Expr, valid: Expr) -> Scope:
-        """Places the indices of `domain`, flattened, at `count`."""
-        if len(domain) == 1 and valid is const(True) and not axes_of(count):
-            ((one, extent),) = domain.items()
-            count = self.let(one.attr, count, below=extent.high)
-        digits = self.split(count, list(domain.values()))
-        return {
-            one: Place(self.named(one.attr, digit), valid, const(0), extent)
-            for (one, extent), digit in zip(domain.items(), digits, strict=True)
-        }
-
-    def along(self, axis: Axis, domain: Domain, first: Expr, step: int = 0) -> tuple[Scope, Expr]:
-        """Places the indices of `domain`, flattened, on an axis that starts at `first`. Also gives the axis's mask.
-
-        `step` is the distance between tiles, if the axis is only a part of one.
-        """
-        total = extent_of(domain)
-        self.counts.append(total)
-        count = self.let(f"first_{axis.name}", first, below=LARGEST_SIZE) + axis.lane
-        whole = (static(total) or total.multiple) % (step or axis.size) == 0 and static(total) != 0
-        valid = const(True) if whole else self.named(f"{axis.name}_ok", count < total)
-        scope = self.place(domain, count, valid)
-        self.named(axis.name, count)
-        return scope, valid
-
-    def valid(self, indices: Iterable[Expr], scope: Scope) -> Expr:
-        wanted = set(indices)
-        return all_of(place.valid for one, place in scope.items() if one in wanted)
+    def kernel(
+        self,
+        schedule: str,
+        groups: Expr,
+        threads: int,
+        notes: Sequence[str],
+        stages: int = 1,
+        options: tile.Options | None = None,
+    ) -> Kernel:
+        body, counts = tuple(self.blocks[0]), tuple(self.places.counts)
+        made = Kernel(
+            self.context.program.name,
+            schedule,
+            body,
+            groups,
+            threads,
+            self.labels,
+            counts,
+            stages,
+            options or tile.Options(),
+            (*notes,),
+        )
+        return run_passes(checked(made, schedule), [hoist_invariant_loads, drop_dead_code])
 
     def remember(self, value: Expr, scope: Scope, result: Expr) -> Expr:
         self.known[value, *[scope[one] for one in value.free]] = result, self.blocks[-1]
@@ -161,14 +119,14 @@ class Emitter(Builder):
             raise UnsupportedError(
                 f"{self.context.program.name} computes in f64 here, and {device} has no f64; use f32"
             )
-        return self.remember(value, scope, self.compute(value, scope))
+        return self.remember(value, scope, self.special(value, scope) or self.compute(value, scope))
 
     def compute(self, value: Expr, scope: Scope) -> Expr:
         match value.op:
             case "load":
                 return self.load(value.attr, value.args, scope)
             case "reduce":
-                return self.reduce(value, scope)
+                return self.reduction(value, scope)
             case "attend":
                 return self.value(reductions.expand_attend(value), scope)
             case "select" if host.is_host(value.args[0]) and (result := self.branch(value, scope)):
@@ -195,7 +153,7 @@ class Emitter(Builder):
             # An operand of `dot` is best left free of variables, so only what follows one is branched on.
             if slow and any(leaf.op == "var" and len(leaf.attr.axes) == 2 for leaf in plain.free):
                 result = self.variable("chosen", plain, axes_of(costly))
-                with self.block("if", None, [wanted]):
+                with self.block(tile.If(wanted)):
                     self.set(result, costly)
                 return result
         return None
@@ -204,7 +162,7 @@ class Emitter(Builder):
         at, inside = self.locate(tensor, subscripts, scope)
         if tensor.fill is not None:
             return select(inside, tensor.fill, const(0, tensor.dtype))
-        mask = all_of([self.valid((one for subscript in subscripts for one in subscript.free), scope), inside])
+        mask = all_of([valid_in((one for subscript in subscripts for one in subscript.free), scope), inside])
         return self.fetch(tensor, at, mask)
 
     def fetch(self, tensor: Tensor, at: Sequence[Expr], mask: Expr) -> Expr:
@@ -226,7 +184,11 @@ class Emitter(Builder):
         dtype = "i64" if self.context.program.variant.wide else "i32"
         runs: list[tuple[Expr, int]] = []
         for axis, value in enumerate(at):
-            whole = self.joined.get((runs[-1][0], value, tensor.shape[axis])) if runs and not tensor.strided else None
+            whole = (
+                self.places.joined.get((runs[-1][0], value, tensor.shape[axis]))
+                if runs and not tensor.strided
+                else None
+            )
             runs[len(runs) - bool(whole) :] = [(whole or value, axis)]
         total = tensor.packed[1] if tensor.packed else const(0, dtype)
         if tensor.is_argument and self.context.target.is_shader:
@@ -237,24 +199,24 @@ class Emitter(Builder):
 
     def put(self, tensor: Tensor, at: Sequence[Expr], value: Expr, mask: Expr) -> None:
         if mask is not const(False):
-            self.add("put", None, [self.offset(tensor, at), value, mask], tensor)
+            self.add(tile.Write(tensor, self.offset(tensor, at), value, mask))
 
     def store(self, stores: Sequence[Store], scope: Scope, also: Expr | None = None, barrier: bool = False) -> None:
         """Carries out stores where `also` holds. With `barrier`, all their reads come before any of their writes."""
         ready = []
         for store in stores:
-            self.add("comment", attr=store.text)
+            self.add(tile.Comment(store.text))
             value, guard = self.value(store.value, scope), self.value(store.guard, scope)
             at, inside = self.locate(store.tensor, store.subscripts, scope)
-            mask = all_of([self.valid(store.domain, scope), inside, guard, also or const(True)])
+            mask = all_of([valid_in(store.domain, scope), inside, guard, also or const(True)])
             ready.append((store.tensor, at, value, mask))
             if barrier:
                 for part in (value, mask, self.offset(store.tensor, at)):
-                    self.add("keep", None, [part])
+                    self.add(tile.Evaluate(part))
             else:
                 self.put(*ready.pop())
         if barrier and not (self.context.target.is_shader and self._reads_only_its_own(ready)):
-            self.add("barrier")
+            self.add(tile.Barrier())
         for one in ready:
             self.put(*one)
 
@@ -268,12 +230,10 @@ class Emitter(Builder):
             one.args[0] is offsets[one.attr] and {*axes_of(one.args[0])} == axes for one in reads
         )
 
-    def axis_for(self, reduction: Expr, scope: Scope) -> Axis | None:
-        """The axis along which to take a reduction, if the schedule has one to offer."""
-        return None
-
-    def is_free(self, axis: Axis, value: Expr, scope: Scope) -> bool:
-        return not any(axis.lane in scope[one].value.free | scope[one].valid.free for one in value.free)
+    def free_axis(self, reduction: Expr, scope: Scope) -> Axis | None:
+        """The first axis on offer that no index of the reduction already runs along."""
+        taken = {leaf for one in reduction.free for leaf in scope[one].value.free | scope[one].valid.free}
+        return next((axis for axis in self.axes_for(reduction) if axis.lane not in taken), None)
 
     def hoist(self, roots: Iterable[Expr], bound: Iterable[Expr], scope: Scope) -> None:
         """Emits, ahead of a loop, the reductions in it that do not depend on the loop's indices."""
@@ -282,10 +242,10 @@ class Emitter(Builder):
             if found.op in ("reduce", "attend") and found.free <= outer:
                 self.value(found, scope)
 
-    def reduce(self, reduction: Expr, scope: Scope) -> Expr:
+    def reduction(self, reduction: Expr, scope: Scope) -> Expr:
         (kind, bound), (low, high, body) = reduction.attr, reduction.args
         self.hoist([body], [bound], scope)
-        start, usable = self.value(low, scope), self.valid(low.free | high.free, scope)
+        start, usable = self.value(low, scope), valid_in(low.free | high.free, scope)
         count = high - low
         if count.op != "const":
             count = select(usable, maximum(self.value(high, scope), start) - start, 0)
@@ -301,9 +261,9 @@ class Emitter(Builder):
             return plus(total, more) if kind == "sum" else apply(kind, total, more)
 
         crosses_threads = reduction.dtype != "f64" or not self.context.target.is_shader  # butterflies move 32 bits
-        axis, known = self.axis_for(reduction, scope) if crosses_threads else None, static(count)
+        axis, known = self.free_axis(reduction, scope) if crosses_threads else None, static(count)
         if axis and known is not None and known <= axis.size:
-            return self.fold(kind, kind, term(axis.lane, axis.lane < count), [axis])
+            return self.reduce(kind, Reducer(kind), term(axis.lane, axis.lane < count), [axis])
         if known is not None and known <= UNROLLED:
             total = neutral
             for step in range(known):
@@ -312,10 +272,10 @@ class Emitter(Builder):
         lanes = [axis] if axis else []
         varying = [part for one in reduction.free for part in (scope[one].value, scope[one].valid)]
         total = self.variable(kind, neutral, [*axes_of(*varying), *lanes])
-        most = minimum(self.fold("longest", "max", count), LARGEST_SIZE)
+        most = minimum(self.reduce("longest", Reducer.MAX, count), LARGEST_SIZE)
         span = capacity(reduction, scope_ranges(scope))
         with self.loop(bound.attr, 0, most, axis.size if axis else 1, span) as first:
             number = first + axis.lane if axis else first
             always = not axes_of(count) and (not axis or (known or 1) % axis.size == 0)
             self.set(total, combine(total, term(number, const(True) if always else number < count)))
-        return self.fold(kind, kind, total, lanes) if axis else total
+        return self.reduce(kind, Reducer(kind), total, lanes) if axis else total

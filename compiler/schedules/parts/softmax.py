@@ -1,13 +1,15 @@
-"""The running state of an online softmax, and the one way in which two states are merged."""
+"""The fold of attention: the running state of an online softmax, how it takes in keys, and how two are merged."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from deg.compiler.ir.algebra import apply, maximum, select
+from deg.compiler.ir.algebra import apply, convert, maximum, select
+from deg.compiler.ir.builder import Builder
 from deg.compiler.ir.expr import Expr, const
-from deg.compiler.ir.tile import Axis, Builder
+from deg.compiler.ir.reductions import Reducer
+from deg.compiler.ir.tile import Axis, Dot, axes_of
 
 ABSENT = -math.inf
 
@@ -28,6 +30,17 @@ class State:
             code.variable(f"{prefix}mass", const(0.0), [rows]),
             code.variable(f"{prefix}total", const(0.0), [rows, columns]),
         )
+
+    def absorb(self, code: Builder, score: Expr, values: Expr, keys: Axis, log2_base: Expr, weight_type: str) -> None:
+        """Takes in a block of keys. A `mass` that has the keys' axis is left for the caller to sum along it."""
+        top = code.let("new_top", maximum(self.top, code.reduce("block_top", Reducer.MAX, score, [keys])))
+        base = code.let("base", finite(top))
+        decay = code.let("decay", weight(self.top, base, log2_base))
+        weights = code.let("weights", weight(score, base, log2_base))
+        more = weights if keys in axes_of(self.mass) else code.reduce("block_mass", Reducer.SUM, weights, [keys])
+        code.set(self.mass, apply("fma", self.mass, decay, more))
+        code.set(self.top, top)
+        code.add(Dot(self.total, convert(weights, weight_type), values, decay, keys))
 
     def merge(self, code: Builder, other: State, log2_base: Expr) -> None:
         """Merging an empty state changes no bit, so it does not matter how many of them a schedule meets."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from deg.compiler.ir import reductions
-from deg.compiler.ir.algebra import convert, maximum
-from deg.compiler.ir.expr import Expr, const, replace
+from deg.compiler.ir.algebra import convert, maximum, replace
+from deg.compiler.ir.expr import Expr, const
 from deg.compiler.ir.program import Store, Tensor, map_store
 from deg.compiler.ir.tile import Kernel
 from deg.compiler.schedules import rows
-from deg.compiler.schedules.emit import Context
-from deg.compiler.schedules.products import Product, is_direct
+from deg.compiler.schedules.parts.emit import Context
+from deg.compiler.schedules.parts.factors import Product, is_direct
 
 
 def precomputed(

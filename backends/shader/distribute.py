@@ -1,0 +1,99 @@
+"""The pass from tiles to threads, which WGSL and GLSL share.
+
+A reduction adds up a thread's registers and runs a butterfly over the axis's bits of the thread index. Only a `Dot`
+moves other data between threads, and the kernel's options pick the part that does it.
+"""
+
+import dataclasses
+
+from deg.backends.shader import words
+from deg.backends.shader.instructions import Butterfly, Reserve, WriteBits, WriteWords
+from deg.backends.shader.matrix_dots import MatrixDots
+from deg.backends.shader.options import InFragments, ShaderOptions
+from deg.backends.shader.register_dots import RegisterDots
+from deg.backends.shader.threads import Threads
+from deg.compiler.ir import tile
+from deg.compiler.ir.algebra import apply
+from deg.compiler.ir.expr import Expr, const, node, walk
+from deg.compiler.ir.reductions import Reducer, combine
+from deg.compiler.ir.tile import Body, Instruction, Kernel, axes_of
+
+
+def distribute(kernel: Kernel, shared_bytes: int) -> Kernel:
+    code, way = Threads(kernel), ShaderOptions.of(kernel).dots
+    dots = MatrixDots(code, way, shared_bytes) if isinstance(way, InFragments) else RegisterDots(code, way)
+
+    def block(body: Body) -> None:
+        base = code.shared_base
+        for one in body:
+            if isinstance(one, tile.Block):
+                if isinstance(one, tile.For):
+                    code.registers[one.target] = {(): one.target}
+                code.blocks.append([])
+                head = one.mapped(lambda operand: code.own.at(operand, {}))
+                block(one.body)
+                inner = tuple(code.blocks.pop())
+                code.add(dataclasses.replace(head, body=inner))
+            elif not _elementwise(code, one):
+                dots.lower(one)
+        code.shared_base = base
+
+    block(kernel.body)
+    body = Reserve(code.shared_size, code.scaled_rows), *code.blocks[0]
+    return dataclasses.replace(kernel, body=body, labels=code.labels)
+
+
+def _elementwise(code: Threads, one: Instruction) -> bool:
+    """Lowers an instruction, unless it is one of a `Dot`'s."""
+    axes = one.target.attr.axes if isinstance(one, tile.Let) else axes_of(*one.operands)
+    layout = code.layout_for(axes)
+    match one:
+        case tile.Let(target, value):
+            found = {tuple(at.values()): code.declare(target, layout.at(value, at)) for at in layout.points(axes)}
+            code.registers[target] = found
+        case tile.Assign(target, value):
+            code.assign(target, value)
+        case tile.Evaluate(value):
+            scalars = [layout.at(value, at) for at in layout.points(axes)]
+            for load in walk(scalars, lambda found: found.op != "words"):
+                if load.op == "words":
+                    code.add(tile.Evaluate(load))
+        case tile.Write(tensor, offset, value, mask):
+            leads, at = layout.leads(axes), layout.at
+            elements = [(at(offset, p), at(value, p), at(mask, p) & leads) for p in layout.points(axes)]
+            for write in code.codec.writes(elements):
+                code.add((WriteWords if len(write) == 3 else WriteBits)(tensor, *write))
+        case tile.Reduce():
+            _reduce(code, one)
+        case tile.Barrier() | tile.Comment():
+            code.add(one)
+        case _:
+            return False
+    return True
+
+
+def _reduce(code: Threads, one: tile.Reduce) -> None:
+    target, axis, partials = one.target, one.axis, []
+    for point in (points := code.own.points(target.attr.axes)):
+        terms = [code.own.at(one.value, point | {axis: register}) for register in range(axis.registers)]
+        partials.append(_reduce_registers(one.reducer, terms))
+    butterfly = Butterfly(one.reducer, target.dtype, 1 << axis.shift, axis.threads)
+    for first in range(0, len(partials), 4) if axis.threads > 1 else ():
+        batch = partials[first : first + 4]
+        packed = words.vector([*batch, *[const(0, target.dtype)] * (4 - len(batch))])
+        result = code.let(target.attr.name, node("across", packed.dtype, (packed, const(code.shared_base)), butterfly))
+        partials[first : first + 4] = [words.part(result, which) for which in range(len(batch))]
+    pairs = zip(points, partials, strict=True)
+    code.registers[target] = {tuple(point.values()): code.declare(target, total) for point, total in pairs}
+
+
+def _reduce_registers(reducer: Reducer, terms: list[Expr]) -> Expr:
+    """Four chains from the left, and then a tree over them: a fixed order that leaves the hardware some overlap."""
+    chains = terms[:4] if len(terms) >= 16 else terms[:1]
+    for place, term in enumerate(terms[len(chains) :]):
+        chain = chains[place % len(chains)]
+        fused = reducer is Reducer.SUM and term.op == "mul" and term.dtype == "f32"
+        chains[place % len(chains)] = apply("fma", *term.args, chain) if fused else combine(reducer, chain, term)
+    while len(chains) > 1:
+        chains = [combine(reducer, a, b) for a, b in zip(chains[::2], chains[1::2], strict=True)]
+    return chains[0]

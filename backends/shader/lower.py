@@ -1,0 +1,31 @@
+"""From a tile kernel to a shader: the passes, in order."""
+
+import weakref
+from functools import partial
+
+from deg.backends.compiled import Shader
+from deg.backends.shader.control import mark_uniform, name_loop_bounds, prefetch_loads
+from deg.backends.shader.distribute import distribute
+from deg.backends.shader.matrix_dots import hold_totals_in_fragments
+from deg.backends.shader.printer import Main, main_of, render
+from deg.compiler.ir.cleanup import expand_range_tests
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.tile import Kernel
+from deg.compiler.ir.verify import Passes, run_passes
+from deg.compiler.target import Target
+
+_mains: weakref.WeakKeyDictionary[Kernel, dict[str, Main]] = weakref.WeakKeyDictionary()
+
+
+def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
+    passes: Passes[Kernel] = [
+        expand_range_tests,
+        hold_totals_in_fragments,
+        partial(distribute, shared_bytes=plan.target.shared_bytes),
+        mark_uniform,
+        name_loop_bounds,
+        prefetch_loads,
+    ]
+    if target.language not in (known := _mains.setdefault(kernel, {})):
+        known[target.language] = main_of(kernel, run_passes(kernel, passes), plan, target.language)
+    return render(kernel, known[target.language], plan, target)

@@ -1,0 +1,37 @@
+"""What a shader's tiles tell its passes."""
+
+from dataclasses import dataclass
+
+from deg.compiler.ir.tile import Options
+from deg.compiler.target import MatrixShape
+
+
+@dataclass(frozen=True)
+class InRegisters:
+    """A `Dot` by plain multiply-adds."""
+
+    packed: bool = False
+    """Whether 16-bit operands stay as they are, which halves the memory and costs an unpacking for each use."""
+    transposed: bool = False
+    """Whether both operands lie along their free axes, so that each step is a plain outer product."""
+    unrolled: bool = False
+    """Whether a small tile takes more terms a step, for longer code and less time in the loop's own instructions."""
+
+
+@dataclass(frozen=True)
+class InFragments:
+    """A `Dot` on cooperative matrices."""
+
+    shape: MatrixShape
+    down: int
+    across: int
+    """The subgroups along the rows, and along the columns."""
+    spare: int = 1
+    """Runs of padding after each row of a result, in workgroup memory."""
+
+
+@dataclass(frozen=True)
+class ShaderOptions(Options):
+    dots: InRegisters | InFragments = InRegisters()
+    prefetch: bool = True
+    """Whether there are registers for a loop's next loads."""

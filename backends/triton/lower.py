@@ -1,0 +1,41 @@
+"""From a tile kernel to a Triton function: the passes, in order."""
+
+from functools import partial
+
+from deg.backends.compiled import TritonFunction
+from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
+from deg.backends.triton.printer import render
+from deg.backends.triton.transpose import transpose_operands
+from deg.compiler.ir.algebra import Rewriter, maximum, minimum
+from deg.compiler.ir.cleanup import expand_range_tests
+from deg.compiler.ir.expr import Expr
+from deg.compiler.ir.plan import Plan
+from deg.compiler.ir.tile import Kernel
+from deg.compiler.ir.verify import Passes, run_passes
+
+
+def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
+    passes: Passes[Kernel] = [
+        partial(mask_accumulators, architecture=plan.target.architecture),
+        expand_range_tests,
+        transpose_operands,
+        partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
+        keep_bounds_current,
+    ]
+    return render(run_passes(kernel, passes), plan)
+
+
+def mask_accumulators(kernel: Kernel, architecture: str) -> Kernel:
+    """Of a column's place in the result of Hopper's matrix units, only bits 1 and 2 follow the thread.
+
+    With those moved to the ends of a range, a test compares constants with two registers.
+    """
+
+    def change(value: Expr) -> Expr:
+        if value.op != "between" or not value.attr:
+            return value
+        first, lane, *ends = value.args
+        low, high = (minimum(maximum(end, first), first + lane.attr.size) - first - (lane & 6) for end in ends)
+        return ((lane & ~6) >= low) & ((lane & ~6) < high)
+
+    return kernel.rewritten(Rewriter(change)) if architecture == "sm_90" else kernel

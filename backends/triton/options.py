@@ -1,0 +1,38 @@
+"""What Triton's tiles tell its passes, and the instructions that those passes add."""
+
+from dataclasses import dataclass
+
+from deg.compiler.ir.expr import Expr
+from deg.compiler.ir.program import Tensor
+from deg.compiler.ir.tile import Instruction, Options
+
+
+@dataclass(frozen=True)
+class TritonOptions(Options):
+    transposes: bool = False
+    """Whether a product's operands are fetched with their contiguous axis last."""
+    launch_dependents: bool = True
+    """Whether the next kernel's workgroups may start, and wait beside this one's."""
+    fuses: bool = False
+    """Whether Triton may fuse products into sums. Two forms of one kernel might then round differently."""
+    scalar_accesses: bool = False
+    """Whether matrices are accessed an element at a time, which gives a thread one column."""
+    hinted_steps: int = 3
+    """How far ahead a recurrence warms the cache."""
+    clamps_prefetch: bool = False
+    """Whether a recurrence's last step reads its own inputs again, which takes fewer instructions than a mask."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hint(Instruction):
+    """Brings an address into the cache."""
+
+    tensor: Tensor
+    offset: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Use(Instruction):
+    """Uses an integer, to no effect."""
+
+    value: Expr

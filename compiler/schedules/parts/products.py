@@ -1,0 +1,87 @@
+"""Loading an operand, and running a product."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.ir.algebra import apply, convert
+from deg.compiler.ir.expr import Expr, const, node, static
+from deg.compiler.ir.reductions import Reducer
+from deg.compiler.ir.tile import Axis, Dot, Prefetch
+from deg.compiler.schedules.parts.emit import Context, Emitter, plus, zeroed
+from deg.compiler.schedules.parts.factors import Product
+from deg.compiler.schedules.parts.places import Place, Scope
+
+
+class Side(NamedTuple):
+    """Where an operand's rows are in the tile."""
+
+    axis: Axis
+    scope: Scope
+    first: Expr | None = None
+    """If given, the operand is a plain matrix, read from this row on through a TMA descriptor."""
+
+
+class Sum(NamedTuple):
+    """What one accumulator holds."""
+
+    product: Product
+    left: Side
+    right: Side
+    name: str = "total"
+
+
+class Terms(NamedTuple):
+    """A run of a product's range, and how a tile takes it."""
+
+    axis: Axis
+    dtype: str
+    """Of the operands."""
+    low: Expr
+    length: Expr
+    run: int = 0
+    """If not 0, each lane sums runs of this many terms for itself, and the lanes are reduced last."""
+
+    @property
+    def step(self) -> int:
+        return self.axis.size * max(self.run, 1)
+
+
+def load_operand(code: Emitter, value: Expr, product: Product, side: Side, terms: Terms, first: Expr) -> Expr:
+    """One factor of a product at the terms from `first` on, which is 0 past the last."""
+    if side.first:
+        block = side.first, terms.low + first, side.axis.lane, terms.axis.lane
+        return node("tma", terms.dtype, block, value.args[0].attr)
+    at = first + terms.axis.lane * max(terms.run, 1)
+    inside = const(True) if (static(terms.length) or terms.length.multiple) % terms.step == 0 else at < terms.length
+    place = Place(code.named(product.bound.attr, terms.low + at), inside, *product.ends)
+    found = zeroed(code.value(value, side.scope | {product.bound: place}), inside)
+    return found if terms.run else convert(found, terms.dtype)
+
+
+def run_products(
+    code: Emitter, sums: Sequence[Sum], terms: Terms, span: Expr | None = None, prefetch: Prefetch = Prefetch.NONE
+) -> list[Expr]:
+    """Takes products over the same terms in one loop. `span` is the host's estimate of their count."""
+    zero, lanes = const(0, DTYPES[terms.dtype].computed_in), [terms.axis] if terms.run else []
+    totals = [code.variable(one.name, zero, [one.left.axis, one.right.axis, *lanes]) for one in sums]
+    with code.loop(f"first_{terms.axis.name}", 0, terms.length, terms.step, span, prefetch) as first:
+        for offset in range(max(terms.run, 1)):
+            for total, (product, *sides, _) in zip(totals, sums, strict=True):
+                pairs = zip((product.left, product.right), sides, strict=True)
+                left, right = (load_operand(code, value, product, side, terms, first + offset) for value, side in pairs)
+                if terms.run:
+                    code.set(total, plus(total, apply("mul", left, right)))
+                else:
+                    code.add(Dot(total, left, right, const(1.0), terms.axis))
+    totals = [code.reduce("sum", Reducer.SUM, total, lanes) for total in totals]
+    return [total * code.value(one.product.outside, one.left.scope) for total, one in zip(totals, sums, strict=True)]
+
+
+def matrix_note(dtype: str, context: Context, cooperative: bool) -> str:
+    """Why a product does or does not run on matrix units."""
+    if dtype == "f32":
+        return "no matrix units: they need both factors to be values of one 16-bit type; round them with `T(...)`"
+    if context.target.is_shader and not cooperative:
+        return f"no matrix units: this target offers none for {dtype}"
+    return f"matrix units: both factors are {dtype}"

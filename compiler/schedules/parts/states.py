@@ -1,0 +1,134 @@
+"""Carrying states in registers.
+
+Axes of the states that an index joins form a *family*. The family that is summed over lies whole along one axis of
+the tile. The last of the others runs along the tile's columns, and each of the rest has workgroups of its own.
+"""
+
+from collections.abc import Sequence
+
+from deg.compiler.ir.algebra import all_of, ceil_div, equal
+from deg.compiler.ir.expr import Expr, const, index
+from deg.compiler.ir.program import Domain, Store, Tensor, loads_in
+from deg.compiler.ir.tile import Axis, Comment, axes_of
+from deg.compiler.schedules.parts.emit import Emitter
+from deg.compiler.schedules.parts.places import Scope, extent_of
+
+_CROSSES = "one element of the state needs others along the same axis"
+
+Slot = tuple[str, int]
+"""An axis of a state, whatever its version."""
+
+
+class Unfit(Exception):
+    """The recurrence cannot stay in one workgroup's registers. The message says why."""
+
+
+def slots_of(tensor: Tensor) -> list[Slot]:
+    return [(tensor.name.rsplit(".", 1)[0], axis) for axis in range(len(tensor.shape))]
+
+
+def state_loads(roots: Sequence[Expr]) -> list[Expr]:
+    return [load for load in loads_in(roots) if load.attr.role == "state"]
+
+
+def uses_of(store: Store) -> list[tuple[Expr, Slot, Expr]]:
+    """Each subscript of a state in this store, with its slot and extent."""
+    accesses = [(load.attr, load.args) for load in state_loads(store.expressions)]
+    accesses += [(store.tensor, store.subscripts)] * (store.tensor.role == "state")
+    return [use for tensor, at in accesses for use in zip(at, slots_of(tensor), tensor.shape, strict=True)]
+
+
+class Families:
+    """Which axes of the states go together. A family is known by one of its slots, its root."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.parents: dict[Slot, Slot] = {}
+        self.extents: dict[Slot, Expr] = {}
+        self.names: dict[Slot, str] = {}
+        summed = {slot for store in stores for slot in self.join(store)}
+        if any(extent is not self.extents[self.root(slot)] for slot, extent in self.extents.items()):
+            raise Unfit("states of different extents share an index")
+        if len(inner := {self.root(slot) for slot in summed}) > 1:
+            raise Unfit("more than one axis of the state is summed over")
+        self.inner = next(iter(inner), None)
+        states = [store.tensor for store in stores if store.tensor.role == "state"]
+        widest = [self.root(slot) for slot in slots_of(max(states, key=lambda state: len(state.shape)))]
+        self.inner_last = widest[-1] == self.inner
+        self.column = next((root for root in reversed(widest) if root != self.inner), None)
+        roots = dict.fromkeys([*widest, *map(self.root, self.extents)])
+        self.indices = {root: index(f"{self.names.get(root, 's')}.{number}") for number, root in enumerate(roots)}
+        for state in states:
+            if any(self.extents[root].low < 1 for root in roots.keys() - map(self.root, slots_of(state))):
+                raise Unfit("one state lacks an axis of another, which may be empty and then leaves no workgroup")
+        self.outer = [root for root in roots if root not in (self.inner, self.column)]
+
+    def join(self, store: Store) -> list[Slot]:
+        """Joins the slots that share an index in a store. Gives those that it sums over."""
+        if not (uses := uses_of(store)):
+            raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
+        first: dict[Expr, Slot] = {}
+        for subscript, slot, extent in uses:
+            if subscript.op != "index":
+                raise Unfit("the state is read at a computed position")
+            if store.domain.get(subscript, extent) is not extent:
+                raise Unfit("an index ranges over only part of the state")
+            self.extents[slot] = extent
+            self.parents[self.root(slot)] = self.root(first.setdefault(subscript, slot))
+            if "." not in subscript.attr:
+                self.names.setdefault(slot, subscript.attr)
+        return [slot for subscript, slot, _ in uses if subscript not in store.domain]
+
+    def root(self, slot: Slot) -> Slot:
+        while self.parents.get(slot, slot) != slot:
+            slot = self.parents[slot]
+        return slot
+
+    def index_of(self, slot: Slot) -> Expr:
+        return self.indices[self.root(slot)]
+
+    def domain(self, *roots: Slot | None) -> Domain:
+        return {self.indices[root]: self.extents[root] for root in roots if root}
+
+
+class Carried:
+    """The states' share that one workgroup holds."""
+
+    def __init__(self, code: Emitter, families: Families, inner: Axis, columns: Axis) -> None:
+        self.code, self.families = code, families
+        self.registers: dict[Tensor, Expr] = {}
+        outer, across = families.domain(*families.outer), families.domain(families.column)
+        chunks = ceil_div(extent_of(across), columns.size)
+        which, chunk = code.places.group_digits([extent_of(outer), chunks])
+        self.groups = extent_of(outer) * chunks
+        self.places = code.places.place(outer, which, const(True))
+        self.places |= code.places.along(columns, across, chunk * columns.size)[0]
+        self.places |= code.places.along(inner, families.domain(families.inner), const(0))[0]
+        self.leads = {one: equal(self.places[one].value, 0) for one in outer} | dict.fromkeys(across, equal(chunk, 0))
+
+    def scope_of(self, store: Store) -> tuple[Scope, Expr]:
+        """The places of the indices that a store shares with the states, and whether this workgroup is to write it.
+
+        Where a store lacks a family, every workgroup along it has the same value, and the first writes it.
+        """
+        families = {one: self.families.index_of(slot) for one, slot, _ in uses_of(store) if one in store.domain}
+        if len(present := set(families.values())) < len(families):
+            raise Unfit(_CROSSES)
+        leads = all_of(lead for family, lead in self.leads.items() if family not in present)
+        return {one: self.places[family] for one, family in families.items()}, leads
+
+    def read(self, load: Expr, scope: Scope) -> Expr:
+        pairs = zip(load.args, slots_of(load.attr), strict=True)
+        if any(scope[one].value is not self.places[self.families.index_of(slot)].value for one, slot in pairs):
+            raise Unfit(_CROSSES)
+        if load.attr not in self.registers:
+            raise Unfit("its state comes from an earlier pass")
+        return self.registers[load.attr]
+
+    def update(self, store: Store, scope: Scope) -> None:
+        self.code.add(Comment(store.text))
+        value = self.code.value(store.value, scope)
+        if store.tensor in self.registers:
+            self.code.set(self.registers[store.tensor], value)
+        else:
+            axes = axes_of(*(scope[one].value for one in store.domain))
+            self.registers[store.tensor] = self.code.variable(store.tensor.name.rsplit(".", 1)[0], value, axes)

@@ -73,7 +73,7 @@ class Binding:
             if (value := arguments.get(parameter["name"])) is not None:
                 self._describe(parameter, parameter["name"], value)
         self.follow(signature["kinds"])
-        self.wanted = {one["name"]: one for one in signature["parameters"] if f"{one['name']}.new" in self.values}
+        self.wanted = {one["name"]: one for one in signature["parameters"] if one["name"] + ".new" in self.values}
         self.results = list(dict.fromkeys([*signature["results"], *self.wanted]))
 
     def form_of(self, parameter: Json) -> tuple[tuple[int, ...], str]:

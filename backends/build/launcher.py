@@ -3,7 +3,6 @@
 import builtins
 import json
 import keyword
-import pprint
 import re
 import sys
 
@@ -45,7 +44,7 @@ def render(spec: Spec, entry: Json, command: str) -> str:
     renamed = [text.replace(f"\ndef {old}(", f"\ndef {new}(") for text, (old, new) in functions.items()]
     return template("build/launcher.py.jinja").render(
         spec=spec,
-        entry=pprint.pformat(entry, width=120, compact=True, sort_dicts=False),
+        entry=_literal(entry),
         dtypes=DTYPES,
         name=function_name(spec),
         signature=_signature(spec),
@@ -54,6 +53,18 @@ def render(spec: Spec, entry: Json, command: str) -> str:
         command=repr(command),
         largest=LARGEST_SIZE,
     )
+
+
+def _literal(value: object, indent: str = "") -> str:
+    """Python's, with a line for each step. `pprint` would take longer than the compiling does."""
+    text, inner = repr(value), indent + "    "
+    if len(text) > 120 and isinstance(value, dict) and not value.keys() & {"refuse", "value"}:
+        return (
+            "{\n" + "".join(f"{inner}{key!r}: {_literal(one, inner)},\n" for key, one in value.items()) + indent + "}"
+        )
+    if len(text) > 120 and isinstance(value, list) and isinstance(value[0], dict):
+        return "[\n" + "".join(f"{inner}{_literal(one, inner)},\n" for one in value) + indent + "]"
+    return text
 
 
 def _signature(spec: Spec) -> str:

@@ -1,5 +1,6 @@
 """From a tile kernel to a shader: the passes, in order."""
 
+import dataclasses
 import weakref
 from functools import partial
 
@@ -14,7 +15,7 @@ from deg.compiler.ir.tile import Kernel
 from deg.compiler.ir.verify import Passes, run_passes
 from deg.compiler.target import Target
 
-_mains: weakref.WeakKeyDictionary[Kernel, dict[str, Main]] = weakref.WeakKeyDictionary()
+_mains: weakref.WeakKeyDictionary[Kernel, dict[str, tuple[Main, dict[Target, Shader]]]] = weakref.WeakKeyDictionary()
 
 
 def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
@@ -27,5 +28,8 @@ def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         prefetch_loads,
     ]
     if target.language not in (known := _mains.setdefault(kernel, {})):
-        known[target.language] = main_of(kernel, run_passes(kernel, passes), plan, target.language)
-    return render(kernel, known[target.language], plan, target)
+        known[target.language] = main_of(kernel, run_passes(kernel, passes), plan, target.language), {}
+    main, shaders = known[target.language]
+    # A build asks for several sizes of subgroup, which matter only to butterflies.
+    key = target if main.butterflies else dataclasses.replace(target, subgroup=0)
+    return shaders.get(key) or shaders.setdefault(key, render(kernel, main, plan, target))

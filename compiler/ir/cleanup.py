@@ -62,4 +62,5 @@ def expand_range_tests(kernel: Kernel) -> Kernel:
         first, lane, low, high = value.args
         return (first + lane >= low) & (first + lane < high)
 
-    return kernel.rewritten(Rewriter(change))
+    wanted = any(one.op == "between" for one in walk(expressions(kernel.body)))
+    return kernel.rewritten(Rewriter(change)) if wanted else kernel

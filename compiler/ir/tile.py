@@ -262,10 +262,12 @@ class Kernel:
         """With each instruction replaced by any number of others. A block's body changes before the block does."""
 
         def block(body: Body) -> Body:
-            inside = (dataclasses.replace(one, body=block(one.body)) if isinstance(one, Block) else one for one in body)
-            return tuple([new for one in inside for new in change(one)])
+            return tuple([new for one in body for new in change(with_block(one) if isinstance(one, Block) else one)])
 
-        return dataclasses.replace(self, body=block(self.body))
+        def with_block(one: Block) -> Block:
+            return one if (body := block(one.body)) == one.body else dataclasses.replace(one, body=body)
+
+        return self if (body := block(self.body)) == self.body else dataclasses.replace(self, body=body)
 
     def rewritten(self, rewriter: Rewriter) -> Kernel:
         """With every operand rewritten. A new value takes the label of the old."""

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedError
-from deg.compiler.front.cases import variant_of
+from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.front.spec import Case, Spec
 from deg.compiler.ir import host
@@ -17,7 +17,7 @@ from deg.compiler.ir.expr import size, static, walk
 from deg.compiler.ir.program import Program, stores_in
 from deg.runtime import discovery
 from deg.runtime.device import Device
-from deg.samples import Arguments, arguments_for, poison
+from deg.samples import Arguments, arguments_for, poison, with_rows
 
 TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.6e-2}
 """The most that ‖got − want‖ / ‖want‖ may be."""
@@ -25,6 +25,8 @@ TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.6e-2}
 Outputs = dict[str, np.ndarray]
 
 _GUARD = 64  # elements on each side of an output, which no kernel may touch
+_HUGE = 1e30  # from here up, a step on the way to a result may overflow f32
+_GROWN_BATCHES = (5, 4, 2)  # the first that the kernel takes
 
 
 class Mismatch(Error):
@@ -84,6 +86,22 @@ def compare(got: np.ndarray, want: np.ndarray, tolerance: float, name: str = "re
     return error
 
 
+def comparable(got: np.ndarray, want: np.ndarray, wild: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Both, with 0 in the places where backends may differ: where the reference gives NaN, or arithmetic overflows.
+
+    That leaves some places to compare, unless the inputs are `wild` and the case is tried on tame ones too.
+    """
+    if got.shape != want.shape:
+        return got, want
+    wide_got, wide_want = got.astype(np.float64), want.astype(np.float64)
+    undefined, huge = np.isnan(wide_want), np.abs(wide_want) > _HUGE
+    # One infinity alone is a value that the spec chose, such as the -inf of an empty range, and must be exact.
+    extremes = np.unique(wide_want[undefined | huge])
+    if wild or (len(extremes) > 1 and not np.isfinite(extremes).all()):
+        undefined |= huge & ~(np.where(wide_want < 0, -wide_got, wide_got) <= _HUGE)  # NaN passes too
+    return (got, want) if undefined.all() and not wild else _blanked(undefined, got, want)
+
+
 def run(kernel: Callable[..., Any], spec: Spec, arguments: Arguments, backend: str | Device) -> Outputs:
     """Calls a kernel on copies of these arguments. Returns the tensors that it writes, after checking their guards."""
     device = backend if isinstance(backend, Device) else discovery.device(backend)
@@ -123,6 +141,8 @@ class Trial:
     spec: Spec
     case: Case
     seed: int = 0
+    tame: bool = False
+    """Whether random bytes are kept from standing for floats that are not finite."""
 
     @cached_property
     def program(self) -> Program:
@@ -130,7 +150,7 @@ class Trial:
 
     @cached_property
     def arguments(self) -> Arguments:
-        return arguments_for(self.spec, self.case, self.seed, self.program)
+        return arguments_for(self.spec, self.case, self.seed, self.program, self.tame)
 
     @cached_property
     def expected(self) -> Outputs:
@@ -142,29 +162,70 @@ class Trial:
         count = self.case.sizes[self.spec.batch] if self.spec.batch else 0
         return [row for row in sorted({count // 3, count - 1}) if count > 1 and self._stands_alone(row)]
 
+    @cached_property
+    def tamed(self) -> "Trial | None":
+        """The same with tame bytes, if random ones may be what makes some results infinite or NaN."""
+        if self.tame or not (spoilt := _count_not_finite(self.expected)):
+            return None
+        tamed = replace(self, tame=True)
+        return tamed if _count_not_finite(tamed.expected) < spoilt else None
+
+    @cached_property
+    def grown(self) -> "Trial | None":
+        """For a case with fewer than two rows: one with more, whose first row means the same alone."""
+        if not self.spec.batch or self.case.sizes[self.spec.batch] > 1:
+            return None
+        for count in _GROWN_BATCHES:
+            values = scalar_values(self.spec, self.case.sizes | self.case.scalars | {self.spec.batch: count})
+            if all(host.evaluate(extent, values) >= 0 for one in self.program.tensors.values() for extent in one.shape):
+                grown = replace(self, case=with_rows(self.spec, self.case, count), tame=bool(self.tamed))
+                if grown._stands_alone(0):
+                    return grown
+        return None
+
     def check(self, backend: str | Device) -> Verdict:
         try:
-            got = run(self.kernel, self.spec, self.arguments, backend)
-            error = self.error_of(got)
-            for row in self.rows:
-                self.ensure_invariant(got, row, backend)
+            error, invariant = self._check(backend)
         except UnsupportedError as refusal:
             return Verdict("unsupported", str(refusal))
         except Error as failure:
             return Verdict("fail", str(failure), device_failed=isinstance(failure, BackendError))
-        return Verdict("pass", error=error, invariant=bool(self.rows))
+        return Verdict("pass", error=error, invariant=invariant)
+
+    def _check(self, backend: str | Device) -> tuple[float, bool]:
+        got = run(self.kernel, self.spec, self.arguments, backend)
+        error = self.error_of(got)
+        self._ensure_written(got, backend)
+        if self.tamed:  # huge values drown the rest in an error's norm, and NaN hides it
+            tamed_error, invariant = self.tamed._check(backend)
+            return max(error, tamed_error), invariant
+        for row in self.rows:
+            self.ensure_invariant(got, row, backend)
+        if grown := self.grown:
+            batched = run(self.kernel, self.spec, grown.arguments, backend)
+            for row in [0, *grown.rows[-1:]]:
+                grown.ensure_invariant(batched, row, backend)
+        return error, bool(self.rows or grown)
 
     def error_of(self, got: Outputs) -> float:
         """The largest relative error, or Mismatch if one is over its tolerance."""
         tolerances = tolerances_for(self.program, self.case)
-        return max(
-            (compare(got[name], want, tolerances[name], name) for name, want in self.expected.items()), default=0
-        )
+        pairs = {name: comparable(got[name], want, bool(self.tamed)) for name, want in self.expected.items()}
+        return max((compare(*pair, tolerances[name], name) for name, pair in pairs.items()), default=0)
 
     def ensure_invariant(self, batched: Outputs, row: int, backend: str | Device) -> None:
         for name, (alone, among) in self._alone_and_among(batched, row, backend).items():
             if alone.tobytes() != among.tobytes():
                 raise Mismatch(f"`{name}` is not invariant: row {row} has other bits alone than in the batch")
+
+    def _ensure_written(self, got: Outputs, backend: str | Device) -> None:
+        """A NaN that may be a result may also be the poison. It is if it goes away when the poison is a number."""
+        nans = {name: _is_nan(one) for name, one in got.items() if self.spec.parameters[name].kind == "out"}
+        if numbers := {name: np.ones_like(got[name]) for name in nans if nans[name].any()}:
+            again = run(self.kernel, self.spec, self.arguments | numbers, backend)
+            for name in numbers:
+                if (missed := nans[name] & ~_is_nan(again[name])).any():
+                    raise Mismatch(f"`{name}` is not written in {missed.sum()} of {missed.size} places")
 
     def _alone_and_among(
         self, batched: Outputs, row: int, backend: str | Device
@@ -174,7 +235,7 @@ class Trial:
         names = [
             name for name in batched if size(self.spec.batch or "") in host.inputs(self.spec.parameters[name].shape)
         ]
-        return {name: (alone[name], among[name]) for name in names}
+        return {name: _without_shared_nans(alone[name], among[name]) for name in names}
 
     def _stands_alone(self, row: int) -> bool:
         """A row does not if it uses its own number or its neighbours, or if a batch of one breaks an assert."""
@@ -185,3 +246,20 @@ class Trial:
         except (ArgumentError, Mismatch):
             return False
         return bool(pairs)
+
+
+def _is_nan(values: np.ndarray) -> np.ndarray:
+    return np.isnan(values.astype(np.float64))
+
+
+def _count_not_finite(outputs: Outputs) -> int:
+    return sum(int((~np.isfinite(one.astype(np.float64))).sum()) for one in outputs.values())
+
+
+def _blanked(places: np.ndarray, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.where(places, np.zeros_like(a), a), np.where(places, np.zeros_like(b), b)
+
+
+def _without_shared_nans(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the NaNs comes out is not promised."""
+    return _blanked(_is_nan(a) & _is_nan(b), a, b) if a.shape == b.shape else (a, b)

@@ -4,6 +4,7 @@ What the random values look like follows from how the kernel uses each tensor, s
 well-conditioned: positive under a logarithm, negative in the decay of a recurrence, small in a long dot product.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -22,12 +23,18 @@ Arguments = dict[str, Any]
 """A call's arguments by name: NumPy arrays, numbers and the names of types."""
 
 _MEAN = 0.25  # with a mean of zero, a term that is dropped or counted twice could hide
+_EXPONENT_BIT = 0x40  # in the byte that holds a float's sign, the highest of its exponent
 _NEEDS_POSITIVE = {"log": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1, "quick_div": 1}
 _KEEPS_SIGN = ("convert", "round32", "add", "min", "max", "div", "quick_div", "tanh", "erf")
 
 
-def arguments_for(spec: Spec, case: Case, seed: int = 0, program: Program | None = None) -> Arguments:
-    """Every argument of a case, with the optional tensors present and the outputs poisoned."""
+def arguments_for(
+    spec: Spec, case: Case, seed: int = 0, program: Program | None = None, tame: bool = False
+) -> Arguments:
+    """Every argument of a case, with the optional tensors present and the outputs poisoned.
+
+    With `tame`, random bytes stand for finite floats in any format, should the kernel decode them as such.
+    """
     program = program or elaborate(spec, variant_of(spec, case))
     values = scalar_values(spec, case.sizes | case.scalars)
     stores = list(stores_in(program.body))
@@ -51,8 +58,22 @@ def arguments_for(spec: Spec, case: Case, seed: int = 0, program: Program | None
         else:
             low, high = dtype.limits if dtype.limits and dtype.size == 1 else (0, 1 if tensor.dtype == "bool" else 15)
             array = generator.integers(low, high, shape, np.int16, endpoint=True)
+            array &= ~_EXPONENT_BIT if tame else -1
         arguments[name] = array.astype(dtype.numpy).reshape(shape)
     return arguments
+
+
+def with_rows(spec: Spec, case: Case, count: int) -> Case:
+    """The case with a larger batch. A tensor that it names repeats its last entry, so offsets gain empty rows."""
+    sizes = case.sizes | {spec.batch or "": count}
+    before, after = (scalar_values(spec, one | case.scalars) for one in (case.sizes, sizes))
+    tensors = {}
+    for name, values in case.tensors.items():
+        old, new = ([host.evaluate(extent, one) for extent in spec.parameters[name].shape] for one in (before, after))
+        array = np.reshape(values, old)[tuple(map(slice, new))]
+        widths = [(0, extent - has) for extent, has in zip(new, array.shape, strict=True)]
+        tensors[name] = np.pad(array, widths, "edge" if array.size else "constant").tolist()
+    return dataclasses.replace(case, sizes=sizes, tensors=tensors)
 
 
 def poison(shape: Iterable[int], dtype: np.dtype) -> np.ndarray:

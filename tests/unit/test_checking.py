@@ -166,3 +166,102 @@ def test_costs_count_what_the_maths_needs():
     (full, n), (causal, _) = cost("attention"), cost("attention", causal=True)
     assert full.flops == pytest.approx(4 * n["B"] * n["L"] * n["HQ"] * n["N"] * n["D"], rel=0.03)
     assert causal.flops / full.flops == pytest.approx(1 - (n["L"] - 1) / 2 / n["N"], rel=0.01)
+
+
+def verdict_when_spoilt(text, spoil):
+    """For a device on which `y` becomes `spoil(the right result, what y held before)`."""
+    trial, faulty = trial_of(text), deg.device("reference", adjust=lambda target: target)
+    right = trial.kernel
+
+    def kernel(y, **inputs):
+        result = right(**inputs).numpy()
+        y.write(spoil(result, y.numpy()) if y.device is faulty else result)
+
+    trial.kernel = kernel
+    assert trial.check("reference").status == "pass"
+    return trial.check(faulty)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_invariance_is_tested_though_the_case_has_no_two_rows(rows):
+    text = DOUBLE.replace("R=4", f"R={rows}")
+    assert trial_of(text).check("reference").invariant
+    verdict = verdict_when_spoilt(text, lambda right, _: np.nextafter(right, np.float32(len(right) - 1.5) * np.inf))
+    assert "not invariant: row 0" in verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("first", "invariant"), [("", True), ("assert B <= 2", True), ("assert B == 1", False)], ids=str
+)
+def test_a_batch_grows_from_the_values_that_the_case_names(first, invariant):
+    trial = trial_of(f"""
+        @kernel(batch=B, dynamic=[N])
+        @case(N=9, cu=[2, 7], by=[3])
+        def f(x: f32[N], cu: i32[B + 1], by: i32[B], *, y: out(f32[B])):
+            {first}
+            y[b] = by[b] * sum(x[n] for n in range(cu[b], cu[b + 1]))
+    """)
+    verdict = trial.check("reference")
+    assert (verdict.status, verdict.invariant) == ("pass", invariant)
+    if invariant:
+        assert trial.grown.expected["y"][0] != 0
+
+
+SCALED = """
+    def scale(high, low):
+        return inf if (high >> 2) & 31 == 31 else exp2(((high >> 2) & 31) - 15) * (1 + ((high & 3) * 256 + low) / 1024)
+
+    @kernel(batch=R)
+    @case(R=512)
+    def decode(blocks: u8[R, 34], *, y: out(f32[R, 32])):
+        y[r, c] = scale(blocks[r, 1], blocks[r, 0]) * (blocks[r, c + 2] - 128)
+"""
+SPOILT = {
+    "some scales": SCALED,
+    "every sum": SCALED.replace("f32[R, 32]", "f32[1]").replace(
+        "y[r, c] = scale(blocks[r, 1], blocks[r, 0]) * (blocks[r, c + 2] - 128)",
+        "y[0] = sum(scale(blocks[r, 1], blocks[r, 0]) * (blocks[r, 2] - 128) for r in R)",
+    ),
+    "powers of two": """
+        @kernel(batch=R)
+        @case(R=256)
+        def f(e: u8[R, 8], x: f32[8], *, y: out(f32[R])):
+            y[r] = sum(exp2(max(e[r, k], 8) - 127) * x[k] * 4 for k in 8)
+    """,
+    "overflow": DOUBLE.replace("R=4", "R=600").replace("2 * x[r, c]", "exp(100 * x[r, c]) / 3"),
+    "floats": DOUBLE.replace("2 * x[r, c]", "sqrt(x[r, c] - x[r, 0] + 0.25)"),
+}
+
+
+@pytest.mark.parametrize("name", SPOILT)
+def test_a_right_kernel_passes_though_random_inputs_make_results_not_finite(name, shader_backend):
+    trial = trial_of(SPOILT[name])
+    assert not np.isfinite(trial.expected["y"]).all()
+    verdict = trial.check(shader_backend)
+    assert (verdict.status, verdict.invariant) == ("pass", name != "every sum"), verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("spoil", "detail"),
+    [
+        (lambda right, before: np.where(np.isnan(right), before, right), "is not written in"),
+        (lambda right, before: np.where(np.isinf(right), 0, right), "differs in an infinity"),
+        (lambda right, before: np.where(np.isinf(right), -right, right), "differs in an infinity"),
+        (lambda right, before: np.where(right == 0, np.nan, right), "has NaN"),
+        (lambda right, before: np.where(abs(right) > 1e5, right * 1.01, right), "over the tolerance"),
+        (lambda right, before: np.where(abs(right) < 1, 0, right), "over the tolerance"),
+    ],
+    ids=["unwritten NaNs", "no infinity", "other infinity", "more NaNs", "large values", "small values"],
+)
+def test_a_wrong_kernel_is_caught_among_results_that_are_not_finite(spoil, detail):
+    assert detail in verdict_when_spoilt(SCALED, spoil).detail
+
+
+def test_an_infinity_that_the_spec_chose_must_be_exact():
+    text = DOUBLE.replace("2 * x[r, c]", "x[r, c] if c <= r else -inf")
+    assert "differs in an infinity" in verdict_when_spoilt(text, lambda right, _: np.maximum(right, -3e38)).detail
+
+
+def test_a_case_whose_results_are_all_nan_proves_nothing():
+    verdict = trial_of(DOUBLE.replace("2 * x[r, c]", "sqrt(-1 - abs(x[r, c]))")).check("reference")
+    assert verdict.status == "fail" and "name values in the case" in verdict.detail

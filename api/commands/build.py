@@ -13,6 +13,7 @@ from deg.backends.shader import glslang
 from deg.commands import common, page
 from deg.commands.explain import explanation
 from deg.commands.variants import label
+from deg.commands.workers import follow_parent
 from deg.compiler.errors import ArgumentError, Error, UnsupportedError
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.ir import host
@@ -65,7 +66,7 @@ def build_all(tasks: Sequence[Task], jobs: int) -> Iterator[Built | Refused]:
         return
     # Workers that are forked after a small task start with its imports and compiled templates.
     build(min(tasks, key=lambda task: len(common.specs_in(task.paths)[task.kernel].text)))
-    pool = ProcessPoolExecutor(min(jobs, len(tasks)), initializer=common.leave_interrupts_to_parent)
+    pool = ProcessPoolExecutor(min(jobs, len(tasks)), initializer=follow_parent)
     try:
         yield from pool.map(build, tasks)
     except BrokenExecutor:

@@ -4,7 +4,6 @@ import fnmatch
 import functools
 import io
 import os
-import signal
 import sys
 import time
 import unicodedata
@@ -73,11 +72,6 @@ def with_cases(specs: Sequence[Spec]) -> list[Spec]:
             raise Error(message)
         click.echo(message, err=True)
     return [spec for spec in specs if spec.cases]
-
-
-def leave_interrupts_to_parent() -> None:
-    """For a worker process, which would otherwise print a traceback on Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def default_jobs() -> int:

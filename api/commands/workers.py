@@ -1,6 +1,7 @@
 """Worker processes for device work, where a crash or a hang in a driver costs one task and not the whole run."""
 
 import multiprocessing
+import os
 import queue
 import signal
 import threading
@@ -9,8 +10,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
-
-from deg.commands.common import leave_interrupts_to_parent
 
 Task = tuple[Any, ...]
 
@@ -61,6 +60,17 @@ def run_tasks(
             worker.stop()
 
 
+def follow_parent() -> None:
+    """For a worker process. It leaves Ctrl-C to the command, and ends when that does, even if that is killed."""
+
+    def watch(parent: BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+
 class _Worker:
     def __init__(self, function: Callable[..., Any], timeout: float) -> None:
         self.function, self.timeout = function, timeout
@@ -95,7 +105,7 @@ class _Worker:
 
 
 def _serve(function: Callable[..., Any], pipe: Connection) -> None:
-    leave_interrupts_to_parent()
+    follow_parent()
     while True:
         try:
             task = pipe.recv()

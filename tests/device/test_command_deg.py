@@ -1,8 +1,10 @@
 """`deg check`, `deg bench` and `deg devices`, as processes; and the examples in their manual."""
 
+import contextlib
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -101,3 +103,36 @@ def test_a_worker_that_dies_or_raises_costs_one_task():
 
 def test_a_worker_that_hangs_is_ended():
     assert list(run_tasks(time.sleep, [[(100,)]], 1, 0.1, lambda _: False)) == [((100,), Lost("no result after 0.1 s"))]
+
+
+def count_in_session(leader):
+    count = 0
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            count += os.getsid(int(entry.name)) == leader
+    return count
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "start",
+    [
+        "from deg.commands import compile_main; sys.argv[1:] = '-b wgsl -j2'.split(); compile_main()",
+        "from deg.commands.workers import run_tasks; list(run_tasks(time.sleep, [[(600,)]] * 2, 2, 600, bool))",
+    ],
+    ids=["build", "busy workers"],
+)
+def test_workers_end_with_their_command(start, number, tmp_path):
+    arguments = [sys.executable, "-c", f"import sys, time; {start}"]
+    command = subprocess.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE, start_new_session=True)
+    try:
+        while count_in_session(command.pid) < 3:
+            assert command.poll() is None
+            time.sleep(0.02)
+        time.sleep(0.2)
+        command.send_signal(number)
+        command.communicate(timeout=60)  # the pipe ends when every process that inherited it has
+        assert command.returncode == -number
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(command.pid, signal.SIGKILL)

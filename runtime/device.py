@@ -6,8 +6,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from deg.compiler.errors import ArgumentError, BackendError
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.target import Target
 from deg.runtime import tensors
+from deg.runtime.interrupts import AlwaysClosed, held
 from deg.runtime.jobs import Example, Job, Runner, Shortcut, Step
 from deg.runtime.layout import Layout, Shape, dense
 
@@ -61,7 +61,7 @@ class Array:
             given = f"{tensors.dtype_name(data.dtype)}{list(data.shape)}"
             raise ArgumentError(f"the data to write should be {self.dtype}{list(self.shape)}, but is {given}")
         if data.size:
-            self.device.overwrite(self, tensors.converted(data, self.dtype))
+            self.device.overwrite(self, tensors.converted(data, self.dtype, "the data to write"))
 
     def copy(self) -> Array:
         """A dense copy, made on the device. It can be recorded."""
@@ -140,6 +140,10 @@ class Device(ABC):
     target: Target
     software: bool
     """Whether it runs on the CPU."""
+    drawback = ""
+    """Why it is used only when it is asked for by name, if it is."""
+    gpu: int | None = None
+    """The number by which torch knows its GPU, if it uses torch's memory."""
     alignment = VECTOR_BYTES
     """Work prepared for one address serves any other that differs from it by a multiple of this many bytes."""
     neighbourhood = 0
@@ -155,7 +159,7 @@ class Device(ABC):
         """A copy on the device of an array, a tensor or a list, converted if a type is given. int64 becomes i32."""
         dtype = None if dtype is None else tensors.stored_type(dtype)
         data = _host_values(values, dtype, "the data of an array")
-        return self.upload(tensors.converted(data, dtype or tensors.stored_type(data.dtype)))
+        return self.upload(tensors.converted(data, dtype or tensors.stored_type(data.dtype), "the data of an array"))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = "f32") -> Array:
         extents = _integers(shape, "a shape")
@@ -165,9 +169,12 @@ class Device(ABC):
         self.clear(array.memory)
         return array
 
-    @contextmanager
-    def record(self) -> Iterator[Graph]:
+    def record(self) -> AbstractContextManager[Graph]:
         """Captures the calls that this thread makes on this device, and runs none of them."""
+        return AlwaysClosed(self._record())
+
+    @contextmanager
+    def _record(self) -> Iterator[Graph]:
         self.refuse_while_recording("`record()`")
         graph, steps = Graph(self), list[Step]()
         self._thread.recording = steps
@@ -198,9 +205,7 @@ class Device(ABC):
             recording.append((runner, operands))
 
     def empty(self, shape: Shape, dtype: str) -> Array:
-        layout = dense(dtype, shape)
-        memory, base = self.allocate(layout.elements * layout.itemsize)
-        return Array(self, memory, base, Layout(dtype, shape, layout.strides, base))
+        return self.allocator(shape, dtype, None)()
 
     def holds(self, tensor: Any) -> bool:
         """Whether a kernel can use the tensor where it lies."""
@@ -208,7 +213,14 @@ class Device(ABC):
 
     def allocator(self, shape: Shape, dtype: str, like: Any) -> Callable[[], Any]:
         """Makes dense tensors of the same kind as `like`, if the device holds that, and else arrays."""
-        return partial(self.empty, shape, dtype)
+        layout = dense(dtype, shape)
+        size, strides = layout.elements * layout.itemsize, layout.strides
+
+        def allocate() -> Array:
+            memory, base = self.allocate(size)
+            return Array(self, memory, base, Layout(dtype, shape, strides, base))
+
+        return allocate
 
     def shortcut(self, example: Example) -> Shortcut | None:
         """A quicker way to make calls like this one, if the device has any."""
@@ -223,8 +235,9 @@ class Device(ABC):
 
     def replayer(self, steps: Sequence[Step]) -> Callable[[], None]:
         def replay() -> None:
-            for runner, operands in steps:
-                runner(operands)
+            with held:
+                for runner, operands in steps:
+                    runner(operands)
 
         return replay
 

@@ -13,11 +13,17 @@ from deg.compiler.target import Target
 from deg.runtime import tensors
 from deg.runtime.device import Array, Device
 from deg.runtime.drivers.reference import ReferenceDevice
+from deg.runtime.interrupts import held
 from deg.runtime.shader_device import ShaderDevice
 
 BACKENDS = ("triton", "vulkan", "webgpu", "reference")
 """In order of preference."""
 VARIABLE = "DEG_BACKEND"
+
+# For eager calls, `peek(PEEKED)` changes whenever the variable does. `os.environ.get` takes 0.8 µs to miss, since it
+# raises and catches an exception, so this reads the dictionary behind it where Python has one.
+_variables = getattr(os.environ, "_data", os.environ)
+peek, PEEKED = _variables.get, VARIABLE if _variables is os.environ else os.environ.encodekey(VARIABLE)
 
 Adjustment = Callable[[Target], Target]
 
@@ -35,6 +41,11 @@ _lock = threading.RLock()
 
 
 def _open(name: str, gpu: int | None = None, adjust: Adjustment | None = None) -> Device:
+    with held:  # a GPU library that is left half imported or half started cannot be tried again
+        return _start(name, gpu, adjust)
+
+
+def _start(name: str, gpu: int | None, adjust: Adjustment | None) -> Device:
     if name == "reference":
         return ReferenceDevice()
     if name != "triton":
@@ -42,7 +53,10 @@ def _open(name: str, gpu: int | None = None, adjust: Adjustment | None = None) -
     try:
         from deg.runtime.drivers.triton.device import open_device
     except (ImportError, OSError) as error:
-        raise BackendError(f"{error}; install torch and Triton with `pip install 'deg-compile[triton]'`") from None
+        raise BackendError(
+            f"{error}; install torch and Triton with `pip install 'deg-compile[triton]'`, or for an AMD GPU only "
+            "torch's ROCm build, which brings its own Triton"
+        ) from None
     return open_device(gpu, adjust)
 
 
@@ -68,9 +82,9 @@ def survey() -> list[Finding]:
 
 
 def devices() -> list[str]:
-    """The names of the backends present, best first: those on a GPU, `reference`, then those on a software driver."""
+    """The names of the backends present, best first: those on a GPU, `reference`, then those used only by name."""
     present = [finding.device for finding in survey() if finding.device]
-    return [one.name for one in sorted(present, key=lambda one: one.software and one.name != "reference")]
+    return [one.name for one in sorted(present, key=lambda one: bool(one.drawback))]
 
 
 def device(name: str | None = None, *, adjust: Adjustment | None = None) -> Device:
@@ -87,7 +101,7 @@ def device(name: str | None = None, *, adjust: Adjustment | None = None) -> Devi
 
 
 def _best() -> str:
-    return next((name for name in BACKENDS[:-1] if (found := _find(name).device) and not found.software), "reference")
+    return next(name for name in BACKENDS if (found := _find(name).device) and not found.drawback)
 
 
 def choose(given: Mapping[str, Any], backend: str | Device | None) -> Device:
@@ -106,7 +120,11 @@ def choose(given: Mapping[str, Any], backend: str | Device | None) -> Device:
         raise ArgumentError(f"`{name}` should be on {wanted}, the backend asked for, but is on {home}")
     if isinstance(backend, Device):
         return backend
-    if gpus and (backend or os.environ.get(VARIABLE) or "triton") == "triton":
-        usual, gpu = device("triton"), next(iter(gpus))
-        return usual if usual.software or usual.holds(given[gpu]) else _found(_find("triton", gpus[gpu].index))
+    named = backend or os.environ.get(VARIABLE)
+    if gpus and (named or "triton") == "triton":
+        there, gpu = device("triton"), next(iter(gpus.values()))
+        if there.gpu not in (None, gpu.index):
+            there = _found(_find("triton", gpu.index))
+        if named or there.software or not there.drawback:
+            return there
     return device(backend)

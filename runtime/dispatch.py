@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
-import os
 import sys
 import threading
 import weakref
@@ -15,7 +15,7 @@ from typing import Any
 from deg.compiler.errors import ArgumentError, BackendError
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.program import VECTOR_BYTES
-from deg.runtime import binding, discovery, placement, tensors, trace
+from deg.runtime import binding, discovery, interrupts, placement, tensors, trace
 from deg.runtime.binding import Call
 from deg.runtime.device import Array, Device
 from deg.runtime.jobs import DECLINED, Example, Job, Neighbours, Runner, SharedMemory
@@ -40,9 +40,18 @@ class _Prepared:
     steps: tuple[tuple[Runner, tuple[int, ...]], ...]
     results: tuple[int, ...]
     note: trace.Note
+    holds_interrupts: bool
+    """Each step runs whole by itself. Several need a hold around them all, and shaders save a hold for each tensor."""
     repeats: Iterator[int] = field(default_factory=itertools.count)
 
     def run(self, slots: list[Any]) -> None:
+        if self.holds_interrupts:
+            with interrupts.held:
+                self._run(slots)
+        else:
+            self._run(slots)
+
+    def _run(self, slots: list[Any]) -> None:
         for allocate in self.allocators:
             slots.append(allocate())
         for runner, places in self.steps:
@@ -89,6 +98,8 @@ class Dispatcher:
             raise BackendError(f"{self.spec.name}: the host ran out of memory for a copy of a tensor") from None
 
     def _first_call(self, arguments: dict[str, Any], backend: Any, key: tuple[Any, ...], addresses: list[int]) -> Any:
+        for name, value in arguments.items():
+            tensors.check_readable(value, f"`{name}`")
         with _compiling:
             call = binding.bind(self.spec, arguments)
             sharing = placement.sharing_of(call)
@@ -109,10 +120,15 @@ class Dispatcher:
         slots = list(arguments.values())
         for name in foreign:
             slots[places[name]] = _bring(device, call, name)
-        prepared.run(slots)
-        for name in sharing.written.intersection(foreign):
-            tensors.fill(call.given[name], slots[places[name]].numpy())
-            slots[places[name]] = call.given[name]
+        away = sorted(sharing.written.intersection(foreign))
+        # If the call also writes on the device, it has half happened until the host's tensors are filled.
+        with interrupts.held if 0 < len(away) < len(sharing.written) else contextlib.nullcontext():
+            prepared.run(slots)
+            contents = [slots[places[name]].numpy() for name in away]
+            with interrupts.held:
+                for name, values in zip(away, contents, strict=True):
+                    tensors.fill(call.given[name], values)
+                    slots[places[name]] = call.given[name]
         for name, place in zip(call.results, prepared.results, strict=True):
             if name in call.fresh and not held:
                 slots[place] = _like_the_arguments(slots[place].numpy(), call)
@@ -139,7 +155,7 @@ def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple
     if not (backend is None or isinstance(backend, str | Device)):
         return (), []
     torch = sys.modules.get("torch")
-    key: list[Any] = [os.environ.get(discovery.VARIABLE) if backend is None else backend, tuple(names)]
+    key: list[Any] = [discovery.peek(discovery.PEEKED) if backend is None else backend, tuple(names)]
     addresses = []
     for value in slots:
         kind, address = type(value), 0
@@ -151,8 +167,9 @@ def _describe(slots: list[Any], names: Mapping[str, Any], backend: Any) -> tuple
         elif torch and isinstance(value, torch.Tensor):
             try:
                 address = value.data_ptr()
-                key += (value.device, value.dtype, value.shape, value.stride(), address % VECTOR_BYTES)
-            except RuntimeError:  # it has no storage
+                key += (kind, value.is_neg(), value.device, value.dtype, value.shape, value.stride())
+                key.append(address % VECTOR_BYTES if address else None)
+            except (RuntimeError, ValueError):  # it has no storage
                 return (), []
         else:
             return (), []
@@ -219,7 +236,8 @@ def _assemble(
     steps = (*before, (runner, tuple(used[name] for name in job.layouts)), *after)
     spans = {name: layout.span for name, layout in job.layouts.items()}
     note = trace.Note(call.spec.name, job.program.variant, job.values, spans)
-    return _Prepared(device, tuple(allocators), steps, tuple(own[name] for name in call.results), note)
+    holds = len(steps) > 1 or (device.target.is_shader and bool(allocators))
+    return _Prepared(device, tuple(allocators), steps, tuple(own[name] for name in call.results), note, holds)
 
 
 def _bring(device: Device, call: Call, name: str) -> Array:

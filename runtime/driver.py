@@ -1,8 +1,7 @@
 """What the runtime needs of a shader driver. A driver knows bytes, shaders and dispatches, and nothing of specs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from deg.backends.code import Shader
 from deg.compiler.target import Target
@@ -15,8 +14,7 @@ class Memory(Protocol):
     """In bytes: at least what was asked for, at least 16, and a multiple of 16."""
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     memory: Memory
     offset: int
     """A multiple of `ShaderDriver.alignment`."""
@@ -24,8 +22,7 @@ class Range:
     """A multiple of 16, from 16 to `Target.binding_bytes`."""
 
 
-@dataclass(frozen=True)
-class Dispatch:
+class Dispatch(NamedTuple):
     shader: Shader
     parameters: bytes
     """The uniform's words after the first two, which the driver fills in."""

@@ -34,7 +34,6 @@ class Sharing:
 def sharing_of(call: Call) -> Sharing:
     parameters, layouts = call.spec.parameters, {}
     for name, tensor in call.given.items():
-        tensors.check_readable(tensor, f"`{name}`")
         layouts[name] = tensor.layout if isinstance(tensor, Array) else tensors.layout_of(tensor)
     written, aliased = {name for name in layouts if parameters[name].is_written}, set()
     for name in sorted(written):

@@ -84,7 +84,7 @@ class ShaderDevice(Device):
     def __init__(self, name: str, driver: ShaderDriver) -> None:
         super().__init__()
         self.name, self.driver, self.target, self.software = name, driver, driver.target, driver.software
-        self.description = driver.target.name
+        self.description, self.drawback = driver.target.name, "it runs on the CPU" * driver.software
         self.alignment = max(driver.alignment, VECTOR_BYTES)
         self.neighbourhood = _SPACING // 2 if driver.exclusive_writes else 0
 

@@ -3,18 +3,14 @@
 The general way describes every tensor in Python and looks the description up, which takes as long as the launches do.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from deg.runtime.device import Device
-from deg.runtime.discovery import VARIABLE
+from deg.runtime.discovery import PEEKED, peek
 from deg.runtime.jobs import DECLINED, Shortcut
-
-# `os.environ.get` takes 0.8 µs to miss, since it raises and catches an exception.
-_environment, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(VARIABLE)
 
 _OUTLINES = 256
 _TRIED = 8  # under one outline
@@ -48,8 +44,11 @@ class Shortcuts(threading.local):
 def _outline(given: Sequence[Any], names: Mapping[str, Any], backend: Any) -> tuple[Any, ...]:
     """What a shortcut does not check for itself, and one size to tell most calls apart."""
     if backend is None:
-        backend = _environment.get(_VARIABLE)
+        backend = peek(PEEKED)
     elif not isinstance(backend, str | Device):
         return ()
-    size = given[0].numel() if given and isinstance(given[0], sys.modules["torch"].Tensor) else None
+    try:
+        size = given[0].numel() if given and isinstance(given[0], sys.modules["torch"].Tensor) else None
+    except (RuntimeError, ValueError):  # a subclass may refuse, and the general way says why
+        return ()
     return backend, size, len(given), *names

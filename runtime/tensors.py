@@ -3,9 +3,10 @@
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN, TENSOR_TYPES
+from deg.compiler.dtypes import DTYPES, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
 from deg.runtime.layout import Layout
 
@@ -50,12 +51,32 @@ def layout_of(tensor: Any) -> Layout:
 def check_readable(tensor: Any, what: str) -> None:
     """Refuses the tensors that are not plain elements in memory."""
     if is_torch(tensor):
-        if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
-            raise ArgumentError(f"{what} should be a plain strided tensor, but is sparse or nested")
-        if tensor.is_meta:
-            raise ArgumentError(f"{what} should hold data, but is on the meta device")
+        if problem := _oddity(tensor):
+            raise ArgumentError(f"{what} should {problem}")
     elif isinstance(tensor, np.ma.MaskedArray):
         raise ArgumentError(f"{what} should be a plain array, but is a masked one; call `.filled()`")
+
+
+def _oddity(tensor: Any) -> str:
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        return f"be a plain tensor, but is a {type(tensor).__name__}, whose values are not simply its memory"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "be a plain strided tensor, but is sparse or nested"
+    if tensor.is_meta:
+        return "hold data, but is on the meta device"
+    if tensor.is_quantized:
+        return "be a plain tensor, but is a quantised one; call `.dequantize()` or `.int_repr()`"
+    try:
+        storage = tensor.untyped_storage()
+        stored = storage.nbytes() if storage.data_ptr() else 0
+    except RuntimeError:
+        return "hold data, but has no memory of its own, as under `torch.vmap` and the rest of `torch.func`"
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((extent - 1) * stride for extent, stride in steps)
+    if tensor.numel() and stored < (last + 1) * tensor.element_size():
+        return f"hold data, but its storage has only {stored:,} bytes"
+    return ""
 
 
 def from_list(values: Any, dtype: str | None, what: str) -> np.ndarray:
@@ -64,7 +85,9 @@ def from_list(values: Any, dtype: str | None, what: str) -> np.ndarray:
         found = np.array(values)
     except ValueError:
         raise ArgumentError(f"{what} should be a rectangular list, but its rows differ in length") from None
-    natural = {"f": "f32", "i": "i32", "b": "bool"}.get(found.dtype.kind)
+    except (RuntimeError, TypeError):  # torch's, for a tensor that it will not hand to NumPy
+        raise ArgumentError(f"{what} should be a list of numbers, but holds tensors") from None
+    natural = {"f": "f32", "i": "i32", "u": "i32", "b": "bool"}.get(found.dtype.kind)
     if natural is None:
         raise ArgumentError(f"{what} should be a list of numbers, but holds {found.dtype}")
     dtype = dtype or natural
@@ -74,23 +97,38 @@ def from_list(values: Any, dtype: str | None, what: str) -> np.ndarray:
             raise ArgumentError(f"{what} should hold {dtype} values, but is a list of floats")
         if dtype != "i32" and not limits[0] <= found.min() <= found.max() <= limits[1]:
             raise ArgumentError(f"{what} should hold values from {limits[0]} to {limits[1]}, but has others")
-    return converted(found, dtype)
+    return converted(found, dtype, what)
 
 
-def converted(array: np.ndarray, dtype: str) -> np.ndarray:
-    """A dense array of this type. int64 saturates."""
-    if dtype == "i32" and array.dtype == np.int64:
-        array = np.clip(array, I32_MIN, I32_MAX)
-    return np.asarray(array, DTYPES[dtype].numpy, order="C")
+def converted(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
+    """A dense, aligned array of this type. Integers saturate, and floats are first rounded towards zero."""
+    row = DTYPES[dtype]
+    if not np.can_cast(array.dtype, np.longdouble):
+        raise ArgumentError(f"{what} should hold real numbers, but holds {array.dtype}")
+    if row.limits and not np.can_cast(array.dtype, row.numpy):
+        if array.dtype.kind not in "iu":
+            array = array.astype(np.promote_types(array.dtype, np.float64))  # in which the limits are exact
+            if np.isnan(array).any():
+                raise ArgumentError(f"{what} should hold {dtype} values, but has NaN")
+            array = np.clip(array, *row.limits)
+        else:
+            own = np.iinfo(array.dtype)
+            array = np.clip(array, max(row.limits[0], own.min), min(row.limits[1], own.max))
+    return np.require(array, row.numpy, ["C", "ALIGNED", "ENSUREARRAY"])
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
+    """Its values, in the host's byte order."""
     if not is_torch(tensor):
-        return np.asarray(tensor)
-    tensor = tensor.detach().cpu()
-    if (row := DTYPES.get(dtype_name(tensor.dtype))) and row.numpy.isbuiltin == _EXTENSION:
-        return tensor.view(getattr(sys.modules["torch"], f"int{8 * row.size}")).numpy().view(row.numpy)
-    return tensor.numpy()
+        array = np.asarray(tensor)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    tensor, name = tensor.detach().resolve_conj().resolve_neg().cpu(), str(tensor.dtype).removeprefix("torch.")
+    if extension := getattr(ml_dtypes, name, None):
+        return tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")).numpy().view(extension)
+    try:
+        return tensor.numpy()
+    except TypeError:
+        raise ArgumentError(f"a tensor should have a type that NumPy can hold, but is {name}") from None
 
 
 def to_torch(array: np.ndarray) -> Any:

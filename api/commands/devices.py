@@ -30,14 +30,16 @@ def devices() -> None:
 
 
 def backends_to_use(named: Sequence[str]) -> list[str]:
-    """Those named, which must all be present. With none, all that run generated code, or else the reference."""
+    """Those named, which must all be present. With none, all that can run generated code, or else the reference."""
     if named:
         chosen = [discovery.device(name) for name in dict.fromkeys(named)]
     else:
-        findings = discovery.survey()
-        for missing in (one for one in findings if not one.device):
-            click.echo(f"{missing.name} is left out: {missing.problem}", err=True)
-        chosen = [one.device for one in findings if one.device]
+        chosen = []
+        for one in discovery.survey():
+            if one.device and (one.device.software or not one.device.drawback):
+                chosen.append(one.device)
+            else:
+                click.echo(f"{one.name} is left out: {one.device.drawback if one.device else one.problem}", err=True)
         chosen = [one for one in chosen if one.name != "reference"] or chosen
     for device in chosen:
         click.echo(f"{device.name}: {device.description}", err=True)
@@ -48,7 +50,7 @@ def _abilities(device: Device) -> str:
     target = device.target
     if device.name == "reference":
         return ""
-    facts = ["runs on the CPU, so it is used only when asked for by name"] * device.software
+    facts = [f"{device.drawback}, so it is used only when asked for by name"] * bool(device.drawback)
     if target.is_shader:
         halves = ", ".join(dict.fromkeys(shape.dtype for shape in target.matrices))
         facts.append(f"subgroups of {target.subgroup} or more" if target.subgroup else "no subgroups")

@@ -60,7 +60,13 @@ def _version(path: str) -> str:
 def _run(*command: str, source: str = "") -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            command, input=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
+            command,
+            input=source,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # or Ctrl-C would kill it, and that would be remembered as its answer
         )
     except OSError as error:
         raise BackendError(f"{command[0]} could not be run: {error}") from None

@@ -73,6 +73,7 @@ def gathered_rows(body: Sequence[Statement], reused: set[str | None]) -> frozens
     for store in stores_in(body):
         for load in loads_in(store.expressions):
             row = load.args[0].args[0] if load.args[0].op == "convert" else load.args[0]
-            if load.attr.name in reused and row.op == "load" and row.attr.role == "in" and row.dtype not in FLOATS:
+            given = row.op == "load" and row.attr.role == "in" and row.attr.fill is None  # no caller vouches for a fill
+            if load.attr.name in reused and given and row.dtype not in FLOATS:
                 own[load] = own.get(load, True) and row.args[0] is store.subscripts[0]
     return frozenset(load for load, always in own.items() if always)

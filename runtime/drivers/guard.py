@@ -1,4 +1,4 @@
-"""One thread at a time in a shader driver, and no device error unseen."""
+"""One thread at a time in a shader driver, no interrupt half way, and no device error unseen."""
 
 import atexit
 import contextlib
@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 
 from deg.compiler.errors import BackendError
+from deg.runtime.interrupts import held
 
 SPIN_SECONDS = 0.02
 
 
 class Guard:
-    """A lock around a driver's calls. On the way out it raises what the API's callbacks reported meanwhile."""
+    """A lock around a driver's calls that holds Ctrl-C back. On the way out it raises what callbacks reported."""
 
     def __init__(self, api: str) -> None:
         self._api = api
@@ -24,18 +25,21 @@ class Guard:
             os.register_at_fork(after_in_child=self._forked)
 
     def __enter__(self) -> None:
+        held.__enter__()
         self._lock.acquire()
         if self._fatal:
             self._lock.release()
+            held.__exit__()
             raise BackendError(self._fatal)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind is None:
+            if kind is None and (self._fatal or self._reports):
                 self.check()
             self._reports.clear()
         finally:
             self._lock.release()
+            held.__exit__()
 
     def report(self, message: str) -> None:
         self._reports.append(message.strip())

@@ -4,13 +4,16 @@ A driver has one queue, and orders all work that touches a block. So a dropped b
 its next owner's work comes after its last owner's.
 """
 
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from deg.compiler.errors import BackendError, UnsupportedError
 from deg.runtime.driver import Memory
+
+Item = TypeVar("Item")
 
 LEAST_BLOCK = 256
 LEAST_IDLE_BYTES = 2**28
@@ -29,14 +32,28 @@ class Block:
 
 
 class PooledMemory:
-    __slots__ = ("__weakref__", "_dropped", "block", "size")
+    __slots__ = ("__weakref__", "block", "size")
 
-    def __init__(self, block: Block, size: int, dropped: deque[Block]) -> None:
-        self.block, self.size, self._dropped = block, size, dropped
+    def __init__(self, block: Block, size: int) -> None:
+        self.block, self.size = block, size
 
-    def __del__(self) -> None:
-        # This runs on any thread at any moment, even inside the driver, so it must take no lock.
-        self._dropped.append(self.block)
+
+class Leases(Generic[Item]):
+    """Things that are lent to an owner, and come back when it is dropped.
+
+    That happens on any thread at any moment, so it runs no Python: a `__del__` would swallow a Ctrl-C that came in it.
+    """
+
+    def __init__(self) -> None:
+        self._items: dict[weakref.ref, Item] = {}
+        self._ended: deque[weakref.ref] = deque()
+
+    def lend(self, item: Item, owner: object) -> None:
+        self._items[weakref.ref(owner, self._ended.append)] = item
+
+    def returned(self) -> Iterator[Item]:
+        while self._ended:
+            yield self._items.pop(self._ended.popleft())
 
 
 def block_of(memory: Memory, offset: int = 0, size: int = 0) -> Block:
@@ -67,9 +84,7 @@ class Pool:
     ) -> None:
         self._create, self._destroy = create, destroy
         self._largest, self._kept_bytes = largest // 16 * 16, kept_bytes
-        self._dropped: deque[Block] = deque()
-        # Were a block known only to memory in a garbage cycle, the collector would release its handle as it came back.
-        self._blocks: set[Block] = set()
+        self._leases = Leases[Block]()
         self._idle: dict[int, list[Block]] = {}
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         self._destroyed_sizes: set[int] = set()
@@ -92,11 +107,11 @@ class Pool:
             block = self._new_block(block_size)
         self._used += block_size
         self._allowance = max(self._allowance, self._used)
-        return PooledMemory(block, size, self._dropped)
+        self._leases.lend(block, memory := PooledMemory(block, size))
+        return memory
 
     def _collect(self) -> None:
-        while self._dropped:
-            block = self._dropped.popleft()
+        for block in self._leases.returned():
             self._used -= block.size
             self._idle.setdefault(block.size, []).append(block)
             if block.size > self._kept_bytes:
@@ -115,7 +130,6 @@ class Pool:
             self._trim(0)
             block = self._create(size)
         self.held += size
-        self._blocks.add(block)
         return block
 
     def _trim(self, idle_bytes: int) -> None:
@@ -123,7 +137,6 @@ class Pool:
         while self._by_age and self.held - self._used > idle_bytes:
             block, _ = self._by_age.popitem(last=False)
             self._idle[block.size].remove(block)
-            self._blocks.remove(block)
             self.held -= block.size
             self._destroyed_sizes.add(block.size)
             oldest.append(block)

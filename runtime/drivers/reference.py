@@ -10,6 +10,7 @@ from deg.compiler.errors import BackendError
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.target import Target
 from deg.runtime.device import Array, Device
+from deg.runtime.interrupts import held
 from deg.runtime.jobs import Job, Runner
 from deg.runtime.layout import Layout
 
@@ -46,9 +47,14 @@ class ReferenceDevice(Device):
         def run(arrays: Sequence[Array]) -> None:
             views = {name: _view(one, layout) for one, (name, layout) in zip(arrays, job.layouts.items(), strict=True)}
             try:
-                evaluate.run(job.program, views, job.values)
+                # An evaluation may take minutes, so it works on copies, which Ctrl-C can throw away.
+                drafts = {name: view.copy() for name, view in views.items() if job.program.tensors[name].role != "in"}
+                evaluate.run(job.program, views | drafts, job.values)
             except MemoryError:
                 raise BackendError(f"{job.program.name}: the reference backend ran out of memory") from None
+            with held:
+                for name, draft in drafts.items():
+                    views[name][...] = draft
 
         return run
 

@@ -15,8 +15,10 @@ from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.target import Target
 from deg.runtime import tensors
 from deg.runtime.device import Array, Device
+from deg.runtime.drivers.triton import support
 from deg.runtime.drivers.triton.launch import Launches, failure
 from deg.runtime.drivers.triton.shortcut import shortcut_for
+from deg.runtime.interrupts import held
 from deg.runtime.jobs import Example, Job, Runner, Shortcut, Step
 from deg.runtime.layout import Layout, Shape
 
@@ -26,6 +28,8 @@ _INTERPRETER = Target("triton", "Triton's interpreter", "interpreter", shared_by
 
 def open_device(gpu: int | None = None, adjust: Callable[[Target], Target] | None = None) -> TritonDevice:
     """On the GPU with this number, or torch's current one."""
+    if support.release_of(triton.__version__) < support.OLDEST_TRITON:
+        raise BackendError(f"Triton {triton.__version__} is too old; install torch 2.11 or later, with its own Triton")
     if triton.knobs.runtime.interpret:
         place, target = torch.device("cpu"), _INTERPRETER
     elif not torch.cuda.is_available():
@@ -71,7 +75,11 @@ class TritonDevice(Device):
     def __init__(self, place: torch.device, target: Target) -> None:
         super().__init__()
         self.place, self.target, self.software = place, target, place.type == "cpu"
+        self.gpu, self._untried = place.index, support.untried()
+        self.drawback = "it runs on the CPU" if self.software else support.lack_of_support(target.architecture)
         self.description = f"{target.name}, Triton {triton.__version__}"
+        if self._untried:
+            self.description += f" (slower launches: deg was not tried with {' or '.join(self._untried)})"
 
     def synchronize(self) -> None:
         if not self.software:
@@ -79,7 +87,9 @@ class TritonDevice(Device):
                 torch.cuda.synchronize(self.place)
 
     def holds(self, tensor: Any) -> bool:
-        return tensor.device == self.place if isinstance(tensor, torch.Tensor) else super().holds(tensor)
+        if isinstance(tensor, torch.Tensor):
+            return tensor.device == self.place and not tensor.is_neg()  # a lazy negation is not in its memory
+        return super().holds(tensor)
 
     def allocator(self, shape: Shape, dtype: str, like: Any) -> Callable[[], Any]:
         if not isinstance(like, torch.Tensor):
@@ -117,10 +127,10 @@ class TritonDevice(Device):
         return _copy
 
     def prepare(self, job: Job) -> Runner:
-        return Launches(job, self.target, self.place)
+        return Launches(job, self.target, self.place, public=bool(self._untried))
 
     def shortcut(self, example: Example) -> Shortcut | None:
-        return shortcut_for(example, self._thread)
+        return None if self._untried else shortcut_for(example, self._thread)
 
     def replayer(self, steps: Sequence[Step]) -> Callable[[], None]:
         run_steps = super().replayer(steps)
@@ -155,5 +165,5 @@ def _copy(operands: Sequence[Any]) -> None:
     """Under inference mode any tensor can be written, and autograd records nothing."""
     (source, source_reversed), (target, target_reversed) = map(_forward_view, operands)
     flipped = sorted(source_reversed ^ target_reversed)
-    with _reported("could not copy a tensor"), torch.inference_mode():
+    with held, _reported("could not copy a tensor"), torch.inference_mode():
         target.copy_(source.flip(flipped) if flipped else source)

@@ -2,6 +2,7 @@
 
 `function[grid](...)` works out a specialisation from the arguments at every call, which takes most of its time. A
 generated function has only one, so it is compiled once and then started through the CompiledKernel's own launcher.
+That is private, so under a release that has not been tried it is started as `kernel[grid](...)`.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from deg.runtime import plans, tensors
 from deg.runtime.cache import cached_file
 from deg.runtime.device import Array
 from deg.runtime.drivers.triton import cuda
+from deg.runtime.interrupts import held
 from deg.runtime.jobs import Job
 from deg.runtime.layout import Layout, Shape, dense
 from deg.templates.triton_loader import deg_loaded
@@ -36,7 +38,7 @@ from deg.templates.triton_loader import deg_loaded
 ALIGNMENT = 256
 """Of each scratch buffer, in bytes."""
 
-_FEW = 16  # launches, up to which each is worth a line in a shortcut
+_FEW = 16  # launches, up to which a shortcut packs their arguments beforehand
 
 _function_of = lru_cache(4 * plans.KEPT)(code.triton_for)
 _interpreting = threading.Lock()  # the interpreter patches `triton.language` while it runs
@@ -78,7 +80,7 @@ class _Pass:
 class Launches:
     """A Runner. The addresses are those of its tensors, then those of its scratch buffers."""
 
-    def __init__(self, job: Job, target: Target, place: torch.device) -> None:
+    def __init__(self, job: Job, target: Target, place: torch.device, public: bool) -> None:
         plan, launches, scratch = _plan(job, target)
         # An empty tensor may have no address at all, and a masked load still needs one.
         scratch |= {name: 0 for name, layout in job.layouts.items() if not layout.elements}
@@ -91,7 +93,7 @@ class Launches:
             self.scratch_bytes += size + -size % ALIGNMENT or ALIGNMENT
         self.passes = [_pass(job, plan, launch, places, place) for launch in launches]
         self.has_descriptors = any(one.descriptors for one in self.passes)
-        self.stream_of = None if place.type == "cpu" else triton.runtime.driver.active.get_current_stream
+        self.stream_of = None if public or place.type == "cpu" else triton.runtime.driver.active.get_current_stream
 
     def __call__(self, operands: Sequence[Any]) -> None:
         addresses = [one.layout.address if type(one) is Array else one.data_ptr() for one in operands]
@@ -101,35 +103,42 @@ class Launches:
                 scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.place)
                 base = scratch.data_ptr()
                 addresses += [base + offset for offset in self.offsets]
-            if self.stream_of is None:
-                self._interpret(addresses)
-            elif torch.cuda.current_device() == self.gpu:
-                self._launch(addresses, self.stream_of(self.gpu))
+            if self.gpu is None or torch.cuda.current_device() == self.gpu:
+                self._start(self.stream_of and self.stream_of(self.gpu), *addresses)
             else:
-                with torch.cuda.device(self.gpu):
-                    self._launch(addresses, self.stream_of(self.gpu))
+                with held, torch.cuda.device(self.gpu):
+                    self._start(self.stream_of and self.stream_of(self.gpu), *addresses)
         except Exception as error:
             raise self.failed(error) from error
 
     def failed(self, error: Exception) -> BackendError:
         return failure(f"{self.name} failed", error)
 
-    def starts(self) -> list[tuple[Callable[..., None], Sequence[int]]]:
-        """For one thread's use: the launches as functions of a stream and of the addresses at some places."""
-        everything = range(self.address_count)
-        if self.stream_of is None:
-            return [(lambda _, *addresses: self._interpret(addresses), everything)]
-        if self.has_descriptors or len(self.passes) > _FEW or not all(cuda.is_simple(p.kernel) for p in self.passes):
-            return [(lambda stream, *addresses: self._launch(addresses, stream), everything)]
-        return [
-            (cuda.starter(one.kernel, one.groups, len(one.buffers), one.parameters), one.buffers) for one in self.passes
-        ]
+    def starter(self) -> tuple[Callable[..., None], Sequence[int]]:
+        """For one thread's use: all the launches as one function of a stream and of the addresses at some places."""
+        simple = self.stream_of and not self.has_descriptors and all(cuda.is_simple(one.kernel) for one in self.passes)
+        if not simple or len(self.passes) > _FEW:
+            return self._start, range(self.address_count)
+        return cuda.starter([(one.kernel, one.groups, one.buffers, one.parameters) for one in self.passes])
 
-    def _launch(self, addresses: Sequence[int], stream: int) -> None:
+    def _start(self, stream: int | None, *addresses: int) -> None:
+        if self.gpu is None:
+            self._interpret(addresses)
+        elif len(self.passes) == 1:
+            self._launch(addresses, stream)
+        else:
+            with held:
+                self._launch(addresses, stream)
+
+    def _launch(self, addresses: Sequence[int], stream: int | None) -> None:
+        """With no stream, it leaves that to Triton's public launch."""
         if self.has_descriptors:
             # Encoding a descriptor needs a CUDA context, which a new thread lacks until it makes some call like this.
             torch.cuda.is_current_stream_capturing()
         for one in self.passes:
+            if stream is None:
+                one.kernel[(one.groups, 1, 1)](*_arguments(one, addresses.__getitem__, _Pointer))
+                continue
             kernel, arguments = one.kernel, [addresses[place] for place in one.buffers]
             for place, matrix in one.descriptors:
                 arguments.append(_descriptor(addresses[place], matrix))  # type: ignore[arg-type]
@@ -140,7 +149,7 @@ class Launches:
             )  # fmt: skip
 
     def _interpret(self, addresses: Sequence[int]) -> None:
-        with _interpreting, np.errstate(all="ignore"):
+        with held, _interpreting, np.errstate(all="ignore"):
             for one in self.passes:
                 arguments = _arguments(one, addresses.__getitem__, _host_tensor)
                 one.kernel[(one.groups,)](*arguments, **one.function.options)

@@ -17,8 +17,6 @@ from deg.runtime.device import Array
 from deg.runtime.drivers.triton.launch import Launches
 from deg.runtime.jobs import DECLINED, Example, Shortcut
 
-_guards: Any = torch._C._dynamo.guards
-
 
 def shortcut_for(example: Example, thread: Any) -> Shortcut | None:
     """`thread.recording` says whether calls are being recorded."""
@@ -30,12 +28,13 @@ def shortcut_for(example: Example, thread: Any) -> Shortcut | None:
     new = range(count, len(slots))
     scratch = range(len(slots), len(slots) + len(runner.offsets))
     near = {(a, b): low <= addresses[a] - addresses[b] <= high for a, b, low, high in example.neighbours}
-    starts = runner.starts()
+    start, places = runner.starter()
 
+    guards: Any = torch._C._dynamo.guards
     checked = [slots[n] for n in tensors]
     names: dict[str, Any] = {
         "DECLINED": DECLINED,
-        "alike": _guards.TensorGuards(*checked, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+        "alike": guards.TensorGuards(*checked, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
         "remainders": tuple(addresses[n] % VECTOR_BYTES for n in tensors),
         "is_grad_enabled": torch.is_grad_enabled,
         "listeners": trace.listeners,
@@ -43,8 +42,9 @@ def shortcut_for(example: Example, thread: Any) -> Shortcut | None:
         "gpu": runner.gpu,
         "current_gpu": torch._C._cuda_getDevice if runner.stream_of else lambda: None,
         "stream_of": runner.stream_of or (lambda _: 0),
-        "empty": getattr(_guards, f"_empty_strided_{runner.place.type}"),
+        "empty": getattr(guards, f"_empty_strided_{runner.place.type}"),
         "scratch_form": ((runner.scratch_bytes,), (1,), torch.uint8),
+        "start": start,
         "failed": runner.failed,
     }
     for n in scalars:
@@ -53,19 +53,19 @@ def shortcut_for(example: Example, thread: Any) -> Shortcut | None:
         names |= {f"low{a}_{b}": low, f"high{a}_{b}": high, f"distance{a}_{b}": addresses[a] - addresses[b]}
     names |= {f"form{n}": (tuple(slots[n].shape), slots[n].stride(), slots[n].dtype) for n in new}
     names |= {f"offset{n}": offset for n, offset in zip(scratch, runner.offsets, strict=True)}
-    names |= {f"start{n}": start for n, (start, _) in enumerate(starts)}
 
     slot_of = (*example.operands, *scratch)
     code = _code(
         count=count,
         tensors=tensors,
+        stored=tuple(n for n in tensors if addresses[n]),
         scalars=scalars,
         needs_grad=any(one.requires_grad for one in checked),
         apart=tuple(pair for pair in near if not near[pair]),
         fixed=tuple(pair for pair in near if near[pair]),
         new=new,
         scratch=scratch,
-        launches=tuple(tuple(slot_of[place] for place in places) for _, places in starts),
+        addresses=tuple(slot_of[place] for place in places),
         results=example.results,
     )
     exec(code, names)

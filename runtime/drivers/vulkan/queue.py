@@ -14,15 +14,16 @@ from deg.compiler.errors import BackendError
 from deg.runtime.driver import Dispatch, Memory
 from deg.runtime.drivers.guard import spin
 from deg.runtime.drivers.launches import BATCH_LAUNCHES, launches, submissions, uniform_table, work_budget
-from deg.runtime.drivers.pool import Block, Pool, block_of, round_up
+from deg.runtime.drivers.pool import Block, Leases, Pool, block_of, round_up
 from deg.runtime.drivers.vulkan.commands import Commands
 from deg.runtime.drivers.vulkan.device import CACHED, LOCAL, SHARED, Buffer, Device
 from deg.runtime.drivers.vulkan.pipeline import Pipeline
+from deg.runtime.interrupts import held
 
 TRANSFER_BYTES = 2**22
 MAX_IN_FLIGHT = 8
 WAIT_NANOSECONDS = 10**8
-"""Python hears Ctrl-C between waits."""
+"""Ctrl-C is let through between waits."""
 
 SLAB_BYTES, SMALL_BYTES = 2**25, 2**21
 """Small blocks are cut from slabs, because an allocation is slow and a device may allow only 4096."""
@@ -48,8 +49,7 @@ class VulkanDriver:
         limits = device.adapter.limits
         self.alignment = max(limits.minStorageBufferOffsetAlignment, 16)
         self.pool = Pool(self._create_block, self._destroy_blocks, device.adapter.largest_buffer(), SMALL_BYTES)
-        self.retired: deque[Commands] = deque()
-        """Those of dropped recordings."""
+        self._recorded = Leases[Commands]()
         self._budget = work_budget(self.target)
         self._max_width = limits.maxComputeWorkGroupCount[0]
         self._uniform_alignment = max(limits.minUniformBufferOffsetAlignment, 16)
@@ -73,9 +73,9 @@ class VulkanDriver:
             self._batch_with_room(0).commands.clear(block.buffer, block.offset, memory.size)
 
     def write(self, memory: Memory, offset: int, data: memoryview) -> None:
-        source = ffi.from_buffer(data)
-        block = block_of(memory, offset, len(source))
-        with self.guard:
+        block = block_of(memory, offset, data.nbytes)
+        # It is released at once: CPython crashes if it collects a memoryview that is still lent, as from a traceback.
+        with self.guard, ffi.from_buffer(data) as source:
             for start in range(0, len(source), TRANSFER_BYTES):
                 size = min(TRANSFER_BYTES, len(source) - start)
                 batch = self._batch_with_room(size)
@@ -91,7 +91,7 @@ class VulkanDriver:
                 commands = self._batch_with_room(0).commands
                 commands.copy(block.buffer, block.offset + offset + start, self._readback, 0, len(part))
                 commands.show_to_host()
-                self.synchronize()
+                self._finish()
                 ffi.memmove(part, self._readback.host, len(part))
         return result
 
@@ -119,6 +119,7 @@ class VulkanDriver:
             for part in submissions(every, self._budget):
                 commands = Commands(self.device, len(part))
                 recording.parts.append(commands)
+                self._recorded.lend(commands, recording)
                 commands.begin(vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
                 for launch in part:
                     pipeline = self._pipeline(launch.dispatch.shader)
@@ -128,10 +129,14 @@ class VulkanDriver:
 
     def synchronize(self) -> None:
         with self.guard:
-            self.flush()
-            while self._in_flight:
-                self._wait_for_oldest()
-            self._destroy_retired()
+            self._finish()
+
+    def _finish(self) -> None:
+        self.flush()
+        while self._in_flight:
+            if not self._retire_oldest():
+                held.let_through()
+        self._destroy_retired()
 
     def flush(self) -> None:
         batch, self._batch = self._batch, None
@@ -149,25 +154,27 @@ class VulkanDriver:
         fence = self._spare_fences.pop() if self._spare_fences else self._new_fence()
         device.check(lib.vkQueueSubmit(device.queue, 1, commands.submission, fence), "submit work")
         self._in_flight.append((fence, owner))
-        if len(self._in_flight) > MAX_IN_FLIGHT:
-            self._wait_for_oldest()
+        while len(self._in_flight) > MAX_IN_FLIGHT:
+            self._retire_oldest()
 
     def _new_fence(self) -> Any:
         return self.device.create("Fence", vk.VkFenceCreateInfo(), "make a fence")
 
-    def _wait_for_oldest(self) -> None:
+    def _retire_oldest(self) -> bool:
+        """Waits a while for the oldest submission, and tells whether it has finished."""
         device = self.device
         fence, owner = self._in_flight[0]
         if not self.software:
             spin(lambda: lib.vkGetFenceStatus(device.handle, fence) != vk.VK_NOT_READY)
-        while (result := lib.vkWaitForFences(device.handle, 1, [fence], True, WAIT_NANOSECONDS)) == vk.VK_TIMEOUT:
-            pass
+        if (result := lib.vkWaitForFences(device.handle, 1, [fence], True, WAIT_NANOSECONDS)) == vk.VK_TIMEOUT:
+            return False
         device.check(result, "wait for its work")
         self._in_flight.popleft()
         device.check(lib.vkResetFences(device.handle, 1, [fence]), "reset a fence")
         self._spare_fences.append(fence)
         if isinstance(owner, Batch):
             self._spare_batches.append(owner)
+        return True
 
     def _batch_with_room(self, size: int, work: float = 0) -> Batch:
         """The batch for one more command, which stages `size` bytes."""
@@ -204,8 +211,8 @@ class VulkanDriver:
         return self._pipelines[shader.source]
 
     def _destroy_retired(self) -> None:
-        while self.retired:
-            self.retired.popleft().destroy()
+        for commands in self._recorded.returned():
+            commands.destroy()
 
     def _create_block(self, size: int) -> Block:
         if size > SMALL_BYTES:
@@ -233,6 +240,3 @@ class VulkanRecording:
             self._driver.flush()
             for commands in self.parts:
                 self._driver.send(commands, self)
-
-    def __del__(self) -> None:
-        self._driver.retired.extend(self.parts)

@@ -121,6 +121,10 @@ class Device:
         descriptor = ffi.new("WGPUBindGroupLayoutDescriptor *", {"entryCount": len(buffers), "entries": entries})
         return ffi.gc(lib.wgpuDeviceCreateBindGroupLayout(self.handle, descriptor), lib.wgpuBindGroupLayoutRelease)
 
+    def _failed(self, message: str) -> None:
+        # A loss that the system's driver reports reaches wgpu-native's callback for errors, not the one for losses.
+        (self.guard.fail if "device is lost" in message else self.guard.report)(message)
+
     def _request(self, adapter: Adapter) -> Any:
         answers = []
 
@@ -128,7 +132,7 @@ class Device:
             answers.append((status, device, text(message)))
 
         # The device calls these for as long as it lives.
-        self._on_error = ffi.callback("WGPUUncapturedErrorCallback", lambda *args: self.guard.report(text(args[2])))
+        self._on_error = ffi.callback("WGPUUncapturedErrorCallback", lambda *args: self._failed(text(args[2])))
         self._on_loss = ffi.callback("WGPUDeviceLostCallback", lambda *args: self.guard.fail(text(args[2])))
         on_answer = ffi.callback("WGPURequestDeviceCallback", answered)
         at_once = lib.WGPUCallbackMode_AllowSpontaneous

@@ -1,4 +1,7 @@
-"""The WebGPU driver: transfers, eager dispatches and recordings, in order on one queue."""
+"""The WebGPU driver: transfers, eager dispatches and recordings, in order on one queue.
+
+wgpu-native aborts the process if a submission or a poll fails, so neither is tried once the device is known to be lost.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
@@ -57,7 +60,7 @@ class WebGPUDriver:
         self._when_mapped = ffi.new(
             "WGPUBufferMapCallbackInfo *", {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_mapped}
         )
-        self._sent = self._notices_due = 0
+        self._notices_due = 0
         self._on_done = ffi.callback("WGPUQueueWorkDoneCallback", self._done)
         self._when_done = ffi.new(
             "WGPUQueueWorkDoneCallbackInfo *",
@@ -82,9 +85,9 @@ class WebGPUDriver:
             self._submit(encoder, "clear an array")
 
     def write(self, memory: Memory, offset: int, data: memoryview) -> None:
-        source = ffi.from_buffer(data)
-        buffer = block_of(memory, offset, len(source)).buffer
-        with self.guard:
+        buffer = block_of(memory, offset, data.nbytes).buffer
+        # It is released at once: CPython crashes if it collects a memoryview that is still lent, as from a traceback.
+        with self.guard, ffi.from_buffer(data) as source:
             # A write takes effect at the start of the next submission, so earlier dispatches must go before it.
             self.flush()
             for start in range(0, len(source), TRANSFER_BYTES):
@@ -138,22 +141,20 @@ class WebGPUDriver:
             self.flush()
             if self._staged_bytes:
                 self._send()
-            self._wait()
+            if self._in_flight:
+                self._wait()
 
     def flush(self) -> None:
         steps, uniforms = self._steps, self._step_uniforms
         if not steps:
             return
         lib.wgpuQueueWriteBuffer(self.device.queue, self._uniforms, 0, bytes(uniforms), len(uniforms))
-        sent = self._sent
+        self._steps, self._step_uniforms, self._step_work = [], bytearray(), 0.0
         try:
             self.run(steps)
         except BackendError as error:
             self.guard.fail(str(error))
             raise
-        finally:
-            if self._sent != sent:  # Ctrl-C while they are encoded must not lose the steps of calls that returned.
-                self._steps, self._step_uniforms, self._step_work = [], bytearray(), 0.0
 
     def run(self, steps: Sequence[Step], doing: str = "run dispatches") -> None:
         """One compute pass. wgpu puts a barrier in it only where a dispatch depends on an earlier one."""
@@ -171,24 +172,28 @@ class WebGPUDriver:
         lib.wgpuComputePassEncoderRelease(compute)
         self._submit(encoder, doing)
 
-    def _send(self, *commands: Any) -> None:
-        self._sent += 1
+    def _send(self, *commands: Any, doing: str = "write an array") -> None:
+        self.guard.check(doing)  # invalid commands abort it too
         self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.device.queue, len(commands), commands))
         self._staged_bytes = 0
         if len(self._in_flight) > MAX_IN_FLIGHT:
-            lib.wgpuDevicePoll(self.device.handle, True, [self._in_flight.popleft()])
+            self._poll(True, [self._in_flight.popleft()])
+
+    def _poll(self, wait: bool, submission: Any = ffi.NULL) -> None:
+        self.guard.check("wait for its work")
+        lib.wgpuDevicePoll(self.device.handle, wait, submission)
 
     def _wait(self) -> None:
         if not self.software:
             self._notices_due += 1
             lib.wgpuQueueOnSubmittedWorkDone(self.device.queue, self._when_done[0])
             spin(self._is_done)
-        lib.wgpuDevicePoll(self.device.handle, True, ffi.NULL)
+        self._poll(True)
         self._in_flight.clear()
 
     def _is_done(self) -> bool:
         # A poll that does not wait returns true even while work is running. Only the callbacks that it runs tell.
-        lib.wgpuDevicePoll(self.device.handle, False, ffi.NULL)
+        self._poll(False)
         return not self._notices_due
 
     def _done(self, *_: Any) -> None:
@@ -201,8 +206,7 @@ class WebGPUDriver:
         """All that is finished gets submitted: wgpu-native never frees a command buffer that was not."""
         commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
         try:
-            self.guard.check(doing)  # wgpu-native aborts the process when it is handed invalid commands.
-            self._send(commands)
+            self._send(commands, doing=doing)
         finally:
             lib.wgpuCommandBufferRelease(commands)
             lib.wgpuCommandEncoderRelease(encoder)
@@ -212,15 +216,12 @@ class WebGPUDriver:
         encoder = self._encoder()
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, buffer, offset, self._readback, 0, size)
         self._submit(encoder, "read an array")
-        # Waiting before the mapping is asked for leaves nothing half done if the wait is interrupted.
         self._wait()
         lib.wgpuBufferMapAsync(self._readback, lib.WGPUMapMode_Read, 0, size, self._when_mapped[0])
-        try:
-            lib.wgpuDevicePoll(self.device.handle, True, ffi.NULL)
-            self.guard.check("read an array")
-            ffi.memmove(result, lib.wgpuBufferGetConstMappedRange(self._readback, 0, size), size)
-        finally:
-            lib.wgpuBufferUnmap(self._readback)
+        self._poll(True)
+        self.guard.check("read an array")
+        ffi.memmove(result, lib.wgpuBufferGetConstMappedRange(self._readback, 0, size), size)
+        lib.wgpuBufferUnmap(self._readback)
 
     def _mapped(self, status: int, message: Any, *_: Any) -> None:
         if status != lib.WGPUMapAsyncStatus_Success:

@@ -48,7 +48,7 @@ def arguments_for(
         elif name in case.tensors:
             array = np.array(case.tensors[name])
             parameter = spec.parameters[name]
-            array = _pack_nibbles(array) if case.types.get(parameter.type, parameter.type) == "u4" else array
+            array = _pack_nibbles(array) if DTYPES[case.types.get(parameter.type, parameter.type)].packed_in else array
         elif tensor.dtype in FLOATS and name in signs:
             array = signs[name] * generator.uniform(0.1, 1, shape) * scales.get(name, 1)
         elif tensor.dtype in FLOATS:

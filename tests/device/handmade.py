@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from deg.backends.code import Binding, Shader
+from deg.backends.compiled import Binding, Shader
 from deg.runtime.driver import Dispatch, Range
 
 WGSL = """

@@ -35,14 +35,16 @@ def choices_for(target: Target) -> dict[str, Numbers]:
 
 
 def read(path: Path) -> dict[str, Numbers]:
-    if not path.exists():
-        return {}
     try:
         table = json.loads(path.read_text(encoding="utf-8-sig"))
         if table["version"] != VERSION:
             raise BackendError(f"{path} is a tuning table of version {table['version']}, and this deg reads {VERSION}")
         return {key: tuple(map(int, numbers)) for key, numbers in table["choices"].items()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise BackendError(f"{path}: cannot read the tuning table: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise BackendError(f"{path} is not a tuning table ({error}); delete it, and run `deg tune` again") from None
 
 

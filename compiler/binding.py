@@ -8,7 +8,6 @@ value, or if one that it needs has none, so one list serves every choice of opti
 import ast
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, reduce
 from typing import Any
 
 from deg.compiler.dtypes import DTYPES, NAMED_TYPES, OPEN_TYPES
@@ -75,17 +74,14 @@ def annotation(parameter: Parameter) -> str:
     return "dtype" if parameter.kind == "dtype" else parameter.type
 
 
-@cache
 def stored_as(dtype: str) -> str:
     """The type of a tensor that holds such values."""
-    return next(name for name, one in DTYPES.items() if one.numpy == DTYPES[dtype].numpy)
+    return DTYPES[dtype].packed_in or dtype
 
 
-@cache
 def packing(dtype: str) -> int:
     """The values in one stored element."""
-    limits = DTYPES[dtype].limits
-    return 8 * DTYPES[dtype].size // (limits[1] - limits[0]).bit_length() if limits else 1
+    return 2 if DTYPES[dtype].packed_in else 1
 
 
 class _Order:
@@ -157,8 +153,8 @@ def _type_steps(spec: Spec, tensor: Parameter) -> Steps:
         return
 
     def accepted(dtype: str) -> dict[str, bool]:
-        wider = [other for other, one in DTYPES.items() if other not in NAMED_TYPES and one.computed_in == dtype]
-        return dict.fromkeys([stored_as(dtype), *wider], True)
+        others = [other for other, one in DTYPES.items() if other not in NAMED_TYPES and one.computed_in == dtype]
+        return dict.fromkeys([stored_as(dtype), *others], True)
 
     expected = _by_type(spec, tensor, lambda one: one if packing(one) == 1 else f"{one}, packed in {stored_as(one)}")
     reason = "" if variable in DTYPES else f", like the parameter `{variable}`"
@@ -304,7 +300,8 @@ def _rule(name: str, value: Expr) -> Json:
 
 
 def all_of(tests: Sequence[Any]) -> Any:
-    return reduce(lambda a, b: ["and", a, b], tests) if tests else True
+    half = len(tests) // 2
+    return ["and", all_of(tests[:half]), all_of(tests[half:])] if half else tests[0] if tests else True
 
 
 def _names(roots: Sequence[Expr]) -> list[str]:

@@ -38,6 +38,7 @@ DTYPES = {
     "bool": DType(np.dtype(np.bool_), "bool"),
     "f64": DType(np.dtype(np.float64), "f64", tensor=False),
     "i64": DType(np.dtype(np.int64), "i32", (-(2**63), 2**63 - 1), tensor=False),
+    "u32": DType(np.dtype(np.uint32), "i32", (0, 2**32 - 1), tensor=False),
 }
 
 FLOATS = tuple(name for name, row in DTYPES.items() if row.computed_in in ("f32", "f64"))

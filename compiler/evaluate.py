@@ -9,14 +9,26 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir import host, operations, reductions
-from deg.compiler.ir.expr import Expr, deep_recursion
-from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, expressions_of, loads_in, stores_in
+from deg.compiler.ir.algebra import replace
+from deg.compiler.ir.expr import Expr, const, deep_recursion
+from deg.compiler.ir.program import (
+    Loop,
+    Program,
+    Statement,
+    Store,
+    Tensor,
+    expressions_of,
+    loads_in,
+    map_body,
+    stores_in,
+)
 
 _BLOCK = 2**20  # the elements of a reduction that are evaluated at once
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -24,7 +36,10 @@ _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 def run(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
     """Fills the outputs among `arrays`, which holds each of `program.tensors` in its shape there."""
-    run_statements(program.body, arrays, values)
+    rounded = {one: const(host.evaluate(one, values), one.dtype) for one in program.roundings}
+    with deep_recursion():
+        body = map_body(program.body, partial(replace, changes=rounded, memo={})) if rounded else program.body
+    run_statements(body, arrays, values)
 
 
 def run_statements(body: Iterable[Statement], arrays: Mapping[str, np.ndarray], values: host.Values) -> None:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from deg.compiler.ir.algebra import replace
+from deg.compiler.ir.algebra import Rewriter, replace
 from deg.compiler.ir.expr import const, deep_recursion, size
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, map_body, stores_in, tensors_read
@@ -132,4 +132,6 @@ class _Planner:
                 yield Repeat(step.counter, step.count, tuple(self.fit_and_name(step.steps)))
             else:
                 for kernel in (kernel for kernel in packing.fit(step, self.context) if kernel.body):
+                    if roundings := self.context.program.roundings:
+                        kernel = kernel.rewritten(Rewriter.replacing(roundings))
                     yield dataclasses.replace(kernel, name=f"{kernel.name}_{kernel.schedule}{next(self.numbers)}")

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from deg.compiler.binding import assert_steps, signature_entry, stored_as
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN
 from deg.compiler.errors import ArgumentError
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir import host
-from deg.compiler.ir.program import Variant
+from deg.compiler.ir.expr import walk
+from deg.compiler.ir.program import Program, Variant, stores_in
 from deg.runtime import tensors
 from deg.runtime.device import Array
 from deg.runtime.layout import Shape
@@ -77,7 +78,33 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Call:
         absent=frozenset(name for name, one in spec.parameters.items() if one.is_tensor and name not in present),
         even=frozenset(name for name in spec.alignable if found[name] % 8 == 0),
     )
-    call.follow(_asserts_of(program_of(spec, variant)))
+    program = program_of(spec, variant)
+    call.follow(_asserts_of(program))
+    for name in call.given:
+        if _would_saturate(arguments[name], spec.parameters[name].type) and name in _bits_used(program):
+            raise ArgumentError(
+                f"the kernel uses the bits of `{name}`, so its values should fit in i32, but some do not and would "
+                "all become one; pass them as uint32"
+            )
     forms = {name: call.form_of(parameter) for name, parameter in call.wanted.items()}
     fresh = {name: (shape, tensors.stored_type(dtype)) for name, (shape, dtype) in forms.items()}
     return Call(spec, call.given, fresh, tuple(call.results), {n: found[n] for n in signature["numbers"]}, variant)
+
+
+def _would_saturate(argument: Any, declared: str) -> bool:
+    """Values on a GPU are not looked at, since that would wait for it."""
+    if declared != "i32" or isinstance(argument, Array) or not getattr(argument, "is_cpu", True):
+        return False
+    if not isinstance(argument, list | tuple) and tensors.dtype_name(argument.dtype) != "i64":
+        return False
+    values = tensors.to_numpy(argument)
+    return bool(values.size) and not I32_MIN <= values.min() <= values.max() <= I32_MAX
+
+
+def _bits_used(program: Program) -> set[str]:
+    """The tensors that stored values take through bitwise operations. In a subscript, saturating does no harm."""
+    parts = walk([store.value for store in stores_in(program.body)], lambda one: one.op != "load")
+    counts = {"and": 2, "or": 2, "xor": 2, "shl": 1, "shr": 1}
+    operands = [arg for one in parts if one.dtype == "i32" for arg in one.args[: counts.get(one.op, 0)]]
+    sources = walk(operands, lambda one: one.op != "load" and one.op not in counts)
+    return {one.attr.name for one in sources if one.op == "load"}

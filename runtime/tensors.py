@@ -34,7 +34,7 @@ def stored_type(dtype: Any) -> str:
     """The type of a device array that holds such values."""
     name = dtype_name(dtype)
     if row := DTYPES.get(name):
-        name = row.computed_in if row.limits and row.size > DTYPES[row.computed_in].size else _NAMES[row.numpy.name]
+        name = row.computed_in if row.limits and not row.tensor else _NAMES[row.numpy.name]
     if name not in TENSOR_TYPES:
         raise ArgumentError(f"the type of an array should be one of {', '.join(TENSOR_TYPES)}, but is {name}")
     return name
@@ -105,7 +105,8 @@ def converted(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
     row = DTYPES[dtype]
     if not np.can_cast(array.dtype, np.longdouble):
         raise ArgumentError(f"{what} should hold real numbers, but holds {array.dtype}")
-    if row.limits and not np.can_cast(array.dtype, row.numpy):
+    keeps_bits = dtype == "i32" and array.dtype == np.uint32  # so that seeds from 2**31 up stay distinct
+    if row.limits and not keeps_bits and not np.can_cast(array.dtype, row.numpy):
         if array.dtype.kind not in "iu":
             array = array.astype(np.promote_types(array.dtype, np.float64))  # in which the limits are exact
             if np.isnan(array).any():

@@ -4,12 +4,13 @@ import json
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from deg.backends.build.manifest import DAMAGE, variant_in
 from deg.compiler.errors import ArgumentError
 from deg.compiler.ir.program import Variant
 
@@ -45,7 +46,12 @@ def add(note: Note) -> None:
 @contextmanager
 def trace(path: str | PathLike[str]) -> Iterator[None]:
     """Writes to `path` the variants that any thread uses inside the block. A block that raises writes nothing."""
-    file = Path(path).absolute()
+    try:
+        file = Path(path).absolute()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            file.stat()
+    except (OSError, ValueError, TypeError) as error:
+        raise ArgumentError(f"{path!r:.100} cannot be the path of a trace: {_reason(error)}") from None
     if file.is_dir() or not file.parent.is_dir():
         raise ArgumentError(f"{path}: a trace should be a file in a folder that exists")
     notes: dict[tuple[str, Variant], Note] = {}
@@ -63,6 +69,10 @@ def trace(path: str | PathLike[str]) -> Iterator[None]:
         raise ArgumentError(f"{path}: cannot write the trace: {error.strerror}") from None
 
 
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
 def _entry(note: Note) -> dict[str, Any]:
     variant = note.variant
     # JSON has no infinity, so a scalar that is not finite goes as text.
@@ -77,20 +87,18 @@ def read(path: str | PathLike[str]) -> list[Note]:
     try:
         document = json.loads(Path(path).read_text(encoding="utf-8"))
         if document["version"] != VERSION:
-            raise ArgumentError(f"{path}: this trace has version {document['version']}, not {VERSION}; record it again")
+            found = f"{document['version']!r:.20}"
+            raise ArgumentError(f"{path}: this trace has version {found}, not {VERSION}; record it again")
         return [_note(entry) for entry in document["calls"]]
     except OSError as error:
         raise ArgumentError(f"{path}: cannot read the trace: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except DAMAGE:
         raise ArgumentError(f"{path}: this is not a trace; write one with `with deg.trace(...)`") from None
 
 
 def _note(entry: dict[str, Any]) -> Note:
-    sizes, types = tuple(entry["sizes"].items()), tuple(sorted(entry["types"].items()))
-    names = [entry["kernel"], *entry["types"].values(), *(name for field in _SETS for name in entry[field])]
-    counts = [*entry["sizes"].values(), *entry["spans"].values()]
-    if not all(isinstance(name, str) for name in names) or not all(type(n) is int and n >= 0 for n in counts):
+    if type(entry["kernel"]) is not str or not all(type(span) is int and span >= 0 for span in entry["spans"].values()):
         raise ValueError
-    values = {name: value if isinstance(value, int) else float(value) for name, value in entry["values"].items()}
-    sets: dict[str, Any] = {field: frozenset(entry[field]) for field in _SETS}
-    return Note(entry["kernel"], Variant(sizes, types, **sets), values, entry["spans"])
+    whole = {name: one for name, one in entry["values"].items() if isinstance(one, int) and abs(one) <= 2**31}
+    values = {name: float(one) for name, one in entry["values"].items()} | whole
+    return Note(entry["kernel"], replace(variant_in(entry), pieces=(), wide=False), values, entry["spans"])

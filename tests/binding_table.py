@@ -64,6 +64,12 @@ def halve(x: f32[N], count: i32 = N, *, y: out(i32[count // 2])):
 @case(A=1, B=1)
 def outer(a: f32[A] = 1, b: f32[B] = 1, like: f32[1] = 0, *, y: out(f32[A, B])):
     y[i, j] = a[i] + b[j]
+
+@kernel(dynamic=[N])
+@case(N=10, p=0.5)
+def share(x: f32[N], p: f32, *, y: out(i32[i32(N * p)]), z: out(i32[1 if N * p < 29 else 2])):
+    y[j] = i32(N * p)
+    z[j] = 1 if N * p < 29 else 2
 """
 
 
@@ -147,6 +153,8 @@ CALLS = [
         "outer", {"b": ones(3), "y": ones(2, 4)},
         "`y` should have the shape [A, B] = [2, 3] (B from `b`), but has [2, 4]",
     ),
+    ("share", {"x": ones(10), "p": 0.7}, [["i32", [7], 7], ["i32", [1], 1]]),
+    ("share", {"x": ones(100), "p": 0.29}, [["i32", [28], 28], ["i32", [1], 1]]),
 ]  # fmt: skip
 
 IDS = [f"{name}-{place}" for place, (name, _, _) in enumerate(CALLS)]

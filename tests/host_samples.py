@@ -23,3 +23,19 @@ def host_samples():
             values = dict(zip("abc", operands, strict=True))
             samples.append((host.tree(expression), values, float(host.evaluate(expression, values))))
     return samples
+
+
+def chained_spec(count):
+    """Each link uses the last one three times, so as a plain tree the length would have 3**count leaves."""
+    links = [f"def link{n + 1}(a):\n    b = link{n}(a)\n    return (b * b + b + {n}) % 7\n" for n in range(count)]
+    return "def link0(a):\n    return a\n" + "".join(links) + (
+        "@kernel(dynamic=[N])\n@case(N=2)\n"
+        f"def chain(x: f32[N], k: i32 = link{count}(N), *, y: out(i32[1 + link{count}(N)])):\n"
+        f"    assert link{count}(N) < 7\n    y[i] = k + 1\n"
+    )  # fmt: skip
+
+
+def chained_length(count, length):
+    for n in range(count):
+        length = (length * length + length + n) % 7
+    return length + 1

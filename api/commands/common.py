@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -24,7 +24,16 @@ Item = TypeVar("Item")
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 LIBRARY = Path(str(resources.files("deg.specs")))
 
-paths_argument = click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
+
+class PathType(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return super().convert(value, param, ctx)
+        except ValueError as error:  # click expects only OSError from the system
+            self.fail(f"{str(value)!r:.100} cannot be a path: {error}", param, ctx)
+
+
+paths_argument = click.argument("paths", metavar="[PATH]...", nargs=-1, type=PathType(exists=True, path_type=Path))
 kernel_option = click.option(
     "-k", "--kernel", "patterns", metavar="KERNEL", multiple=True, help="Only this kernel; * is a wildcard. Repeatable."
 )

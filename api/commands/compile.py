@@ -1,6 +1,7 @@
 """`deg-compile`: writes kernels out as code. It needs no GPU."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -37,7 +38,7 @@ Wanted = Iterator[tuple[Spec, Variant]]
 @click.option(
     "-o",
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=common.PathType(file_okay=False, path_type=Path),
     default=_DEFAULT_OUTPUT,
     metavar="DIR",
     help="Each backend gets a folder in this one. Default: generated.",
@@ -47,7 +48,7 @@ Wanted = Iterator[tuple[Spec, Variant]]
 @click.option(
     "--from",
     "traces",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=common.PathType(exists=True, dir_okay=False, path_type=Path),
     multiple=True,
     metavar="FILE",
     help="Builds the variants that deg.trace noted, in place of the cases. Repeatable.",
@@ -86,7 +87,7 @@ def compile_specs(
     for backend in backends:
         cases = ((spec, one) for spec in chosen for one in variants.from_cases(spec, settings, TARGETS[backend]))
         new = list(_traced(traces, specs, chosen, backend) if traces else cases)
-        kept = list(_earlier(output / backend, specs)) if add else []
+        kept = list(_earlier(output / backend, specs, backend)) if add else []
         tasks += [Task(paths, spec.name, variant, backend, explain) for spec, variant in dict.fromkeys(kept + new)]
         asked |= {(backend, spec.name, variant) for spec, variant in new}
 
@@ -103,12 +104,24 @@ def compile_specs(
     if empty := [backend for backend in backends if not any(one[0] == backend for one in asked)]:
         raise Error(f"nothing was built for {', '.join(empty)}, so no file has changed")
 
-    place = [] if output == _DEFAULT_OUTPUT else ["-o", str(output)]
-    commands = {one: shlex.join(["deg-compile", *map(str, paths), "--backend", one, *place]) for one in backends}
+    commands = {backend: _command(paths, backend, output) for backend in backends}
     publish({output / backend: files_for(backend, kernels, commands[backend]) for backend, kernels in built.items()})
     for backend, kernels in built.items():
         count = sum(map(len, kernels.values()))
         print(f"{output / backend}: {_counted(len(kernels), 'kernel')} in {_counted(count, 'variant')}")
+
+
+def _command(paths: Sequence[Path], backend: str, output: Path) -> str:
+    """Repeats the build from the working folder. It is shipped, so it names no folder above or outside that one."""
+
+    def shown(path: Path, stand_in: str) -> str:
+        here, there = Path.cwd(), Path(os.path.abspath(path))
+        there = there if there.is_relative_to(here) else there.resolve()  # the working folder may be behind a link
+        return there.relative_to(here).as_posix() if there.is_relative_to(here) else stand_in
+
+    specs = [shown(path, "SPECS" if path.is_dir() else path.name) for path in paths]
+    place = [] if shown(output, "") == str(_DEFAULT_OUTPUT) else ["-o", shown(output, "DIR")]
+    return shlex.join(["deg-compile", *specs, "--backend", backend, *place])
 
 
 def _counted(count: int, noun: str) -> str:
@@ -145,20 +158,26 @@ def _traced(traces: Sequence[Path], specs: dict[str, Spec], chosen: Sequence[Spe
                     continue
                 library = f"; the library's are in {common.LIBRARY}"
                 raise Error(f"{path} has a call of `{note.kernel}`, which is in none of the specs given{library}")
-            if not variants.fits(spec, note.variant):
+            if not (variants.fits(spec, note.variant) and variants.values_fit(spec, note.values)):
                 raise Error(f"{path}: its call of `{note.kernel}` does not fit {spec.source.path}; trace the run again")
             if spec in chosen:
-                yield spec, variants.for_target(spec, note.variant, note.values, TARGETS[backend])
+                values = note.values | dict(note.variant.sizes)
+                yield spec, variants.for_target(spec, note.variant, values, TARGETS[backend])
 
 
-def _earlier(folder: Path, specs: dict[str, Spec]) -> Wanted:
+def _earlier(folder: Path, specs: dict[str, Spec], backend: str) -> Wanted:
     if not (folder / MANIFEST).exists():
         return
     try:
-        kernels = json.loads((folder / MANIFEST).read_bytes())["kernels"]
-        found = [(name, manifest.variant_in(one)) for name, entry in kernels.items() for one in entry["variants"]]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise Error(f"{folder / MANIFEST} cannot be read as a manifest; build without --add") from None
+        document = json.loads((folder / MANIFEST).read_bytes())
+        entries = [(name, one) for name, entry in document["kernels"].items() for one in entry["variants"]]
+        found = [(name, manifest.variant_in(one)) for name, one in entries]
+        misplaced = any(one.wide if TARGETS[backend].is_shader else one.pieces for _, one in found)
+        if misplaced or document["version"] != manifest.VERSION:
+            raise ValueError
+    except manifest.DAMAGE:
+        problem = f"cannot be read as a manifest of version {manifest.VERSION} for {backend}"
+        raise Error(f"{folder / MANIFEST} {problem}; build without --add") from None
     for name, variant in found:
         if name not in specs:
             raise Error(f"the last build holds `{name}`, which is in none of the specs given; name its file too")

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from deg.compiler.binding import packing
-from deg.compiler.dtypes import DTYPES, NAMED_TYPES, OPEN_TYPES
+from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Case, Spec
@@ -107,9 +107,21 @@ def fits(spec: Spec, variant: Variant) -> bool:
     reusing = {name for name, one in spec.parameters.items() if one.reuses}
     names = dict(variant.sizes).keys() == sizes and dict(variant.types).keys() == set(_type_names(spec))
     known = all(dtype in (NAMED_TYPES if name in spec.parameters else OPEN_TYPES) for name, dtype in variant.types)
-    return (
-        names and known and variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
-    )
+    tensors = {name for name, one in spec.parameters.items() if one.is_tensor}
+    sets = variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
+    reused = {spec.parameters[name].reuses for name in variant.aliased & reusing}
+    present = variant.absent.isdisjoint(variant.aliased | reused)
+    return names and known and sets and present and dict(variant.pieces).keys() <= tensors
+
+
+def values_fit(spec: Spec, values: host.Values) -> bool:
+    """Whether those of the dimensions and scalars that were noted are ones that a call can have."""
+    limits = dict.fromkeys(spec.dimensions, (0, LARGEST_SIZE))
+    for name, one in spec.parameters.items():
+        if one.kind == "scalar" and one.type not in FLOATS:
+            limits[name] = DTYPES[one.type].limits or (0, 1)
+    noted = ((values[name], *limits[name]) for name in limits.keys() & values.keys())
+    return all(isinstance(value, int) and low <= value <= high for value, low, high in noted)
 
 
 def label(variant: Variant) -> str:

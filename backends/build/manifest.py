@@ -5,6 +5,7 @@ from typing import Any
 
 from deg.compiler.binding import all_of, assert_steps, names_in_body, signature_entry
 from deg.compiler.front.spec import Spec
+from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.host import tree
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step
 from deg.compiler.ir.program import Variant
@@ -13,6 +14,9 @@ from deg.templates.binder import Json
 
 VERSION = 1
 """Raise it, here and in the browser module, with any change that an older reader would misread."""
+
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+"""What reading JSON raises when it does not have the form expected."""
 
 _SETS = ("absent", "aliased", "even")
 
@@ -60,6 +64,7 @@ def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
         counts = [tree(count) for count in dict.fromkeys(one.counts) if count.op != "const"]
         return {"kernel": one.name, "groups": tree(one.groups), "counts": counts, **code_entry(one)}
 
+    rounded = [{"name": leaf.attr, "value": tree(one)} for one, leaf in program.roundings.items()]
     return {
         "sizes": dict(variant.sizes),
         "types": dict(variant.types),
@@ -67,7 +72,7 @@ def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
         "pieces": dict(variant.pieces),
         "wide": variant.wide,
         "asserts": [[tree(condition), text] for condition, text in program.asserts if condition.attr is not True],
-        "checks": list(assert_steps(program)),
+        "checks": [*assert_steps(program), *rounded],
         "grains": {name: tensor.grain for name, tensor in program.tensors.items()},
         "scratch": {name: {"dtype": one.dtype, "shape": [*map(tree, one.shape)]} for name, one in plan.scratch.items()},
         "steps": steps(plan.steps),
@@ -75,13 +80,21 @@ def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
 
 
 def variant_in(entry: Json) -> Variant:
-    """The variant that an entry was built for."""
+    """The variant that an entry of a manifest or a trace describes. If it is damaged, this raises one of DAMAGE."""
+    sizes, types, pieces = entry["sizes"], entry["types"], entry.get("pieces", {})
+    sets = {name: entry[name] for name in _SETS} | {"strided": entry.get("strided", [])}
+    names = [*types.values(), *(name for some in sets.values() for name in some)]
+    if not (
+        all(type(some) is list for some in sets.values())
+        and all(type(name) is str for name in names)
+        and all(type(size) is int and 0 <= size <= LARGEST_SIZE for size in sizes.values())
+        and all(type(count) is int and 1 < count <= LARGEST_SIZE for count in pieces.values())
+        and type(wide := entry.get("wide", False)) is bool
+    ):
+        raise ValueError
+    frozen: Json = {name: frozenset(some) for name, some in sets.items()}
     return Variant(
-        sizes=tuple(entry["sizes"].items()),
-        types=tuple(entry["types"].items()),
-        pieces=tuple(entry["pieces"].items()),
-        wide=entry["wide"],
-        **{name: frozenset(entry[name]) for name in _SETS},
+        tuple(sizes.items()), tuple(sorted(types.items())), pieces=tuple(pieces.items()), wide=wide, **frozen
     )
 
 

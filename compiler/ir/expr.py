@@ -46,7 +46,7 @@ Operand: TypeAlias = "Expr | int | float"
 
 
 class Expr:
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "heavy", "high", "low", "multiple", "op")
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "heavy", "high", "host", "low", "multiple", "op")
     __match_args__ = ("op", "args")
 
     op: str
@@ -57,6 +57,8 @@ class Expr:
     """The indices, lanes and variables on which the value depends."""
     heavy: bool
     """Whether it holds a reduction or an attend."""
+    host: bool
+    """Whether it depends on sizes and scalars alone."""
     low: int
     high: int
     """Inclusive bounds of an integer."""
@@ -156,6 +158,7 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> 
     elif op == "var":
         free = frozenset([new, *(axis.lane for axis in attr.axes)])
     new.free, new.heavy = free, heavy
+    new.host = not (free or heavy or op in ("load", "fetch", "group")) and all(arg.host for arg in args)
     new.low, new.high, new.multiple = integer_facts(new)
     mine = _Entry(new, _forget)
     mine.key = key

@@ -20,6 +20,8 @@ from deg.templates.binder import EXACT_OPERATIONS, deg_evaluate
 
 Values = Mapping[str, Any]
 
+_PLAIN_TREE, _SMALL_PART = 200, 4  # in nodes
+
 
 def _quietly(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     with np.errstate(all="ignore"):
@@ -44,26 +46,48 @@ def inputs(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def is_host(value: Expr) -> bool:
-    return not value.free and not any(found.op in ("load", "fetch", "group") or found.heavy for found in walk([value]))
+    return value.host
 
 
 def evaluate(root: Expr, values: Values) -> Any:
     done: dict[Expr, Any] = {}
-
-    def visit(value: Expr) -> Any:
-        if not value.args:
-            return value.attr if value.op == "const" else values[name_of(value)]
-        if value not in done:
-            done[value] = OPERATIONS[_operation(value)](*[visit(arg) for arg in value.args])
-        return done[value]
-
-    return visit(root)
+    for value in _operands_first(root):
+        if value.args:
+            done[value] = OPERATIONS[_operation(value)](*[done[arg] for arg in value.args])
+        else:
+            done[value] = value.attr if value.op == "const" else values[name_of(value)]
+    return done[root]
 
 
-def tree(value: Expr) -> Any:
-    if value.op == "const":
-        return number(value.attr)
-    return [_operation(value), *map(tree, value.args)] if value.args else name_of(value)
+def tree(root: Expr, largest_part: int = _PLAIN_TREE) -> Any:
+    """A tree that would be large names its parts, so that it is shallow and linear in the expression's size."""
+    trees: dict[Expr, Any] = {}
+    sizes: dict[Expr, int] = {}
+    named: list[Any] = []
+    for value in _operands_first(root):
+        sizes[value] = 1 + sum(sizes[arg] for arg in value.args)
+        if value.args:
+            trees[value] = [_operation(value), *[trees[arg] for arg in value.args]]
+        else:
+            trees[value] = number(value.attr) if value.op == "const" else name_of(value)
+        if sizes[value] > largest_part and value is not root:
+            if largest_part > _SMALL_PART:
+                return tree(root, _SMALL_PART)
+            named += [f"#{len(named) // 2}", trees[value]]
+            trees[value], sizes[value] = named[-2], 1
+    return ["let", *named, trees[root]] if named else trees[root]
+
+
+def _operands_first(root: Expr) -> Iterable[Expr]:
+    """Each node once. It does not recurse, since a chain of constants is as deep as the spec is long."""
+    order: dict[Expr, None] = {}
+    stack = [root]
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if arg not in order]:
+            stack += waiting
+        else:
+            order[stack.pop()] = None
+    return order
 
 
 def number(value: float) -> Any:

@@ -70,7 +70,8 @@ class Plan:
 
     def launches(self, values: host.Values) -> list[Launch]:
         """The dispatches of one call, in order. None is empty."""
-        return list(self._launches(self.steps, dict(values)))
+        rounded = {leaf.attr: host.evaluate(one, values) for one, leaf in self.program.roundings.items()}
+        return list(self._launches(self.steps, {**values, **rounded}))
 
     def scratch_bytes(self, launches: Iterable[Launch], values: host.Values) -> dict[str, int]:
         """The size of each scratch buffer that these dispatches use."""

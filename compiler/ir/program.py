@@ -11,10 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.dtypes import DTYPES, FLOATS
 from deg.compiler.ir import algebra
-from deg.compiler.ir.expr import Expr, const, index, node, size, walk
+from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, size, walk
 
 Domain = dict[Expr, Expr]
 """Indices, outermost first, each with the extent that it ranges over from 0."""
@@ -126,6 +127,28 @@ class Program:
     trusted: frozenset[Expr]
     """Loads of a reused input through an index tensor, which the caller promises stay in their own row."""
     text: str = ""
+
+    @cached_property
+    def roundings(self) -> dict[Expr, Expr]:
+        """Where floats that the host knows decide a whole number, each with the scalar that a kernel takes for it.
+
+        `i32(N * p)` can differ by one between f64 and a device's f32, and a shape must mean what the body does.
+        """
+        stores = list(stores_in(self.body))
+        parts = list(walk(expressions_of(stores)))
+        tensors = [
+            *self.tensors.values(),
+            *(one.tensor for one in stores),
+            *(one.attr for one in parts if one.op == "load"),
+        ]
+        extents = [extent for one in tensors for extent in one.shape]
+        extents += [extent for store in stores for extent in store.domain.values()]
+        extents += [end for one in parts if one.op in BINDERS for end in one.args[:2] if end.host]
+        found = [one for one in parts if one.op == "convert" and one.host] + list(walk(extents))
+        found = [
+            one for one in dict.fromkeys(found) if one.dtype not in FLOATS and one.args and one.args[0].dtype in FLOATS
+        ]
+        return {one: node("scalar", one.dtype, (), f"rounded.{place}") for place, one in enumerate(found)}
 
 
 def stores_in(body: Iterable[Statement]) -> Iterator[Store]:

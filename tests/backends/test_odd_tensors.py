@@ -117,6 +117,8 @@ def test_a_conversion_to_integers_saturates(source, dtype, low, high):
     else:
         data = np.array([-np.inf, np.inf, ml_dtypes.finfo(source).max, 300, -2.5, 7.75], source)
     want = [int(min(max(value, low), high)) for value in data.tolist()]
+    if (source, dtype) == ("u4", "i32"):  # the exception: uint32 keeps its bits
+        want = [0, -1, 7]
     assert deg.device("reference").array(data, dtype).numpy().tolist() == want
 
 

@@ -21,6 +21,17 @@ USE = """
     const result = String(await position.read());
 """
 
+LOOP = """
+@kernel(batch=B, dynamic=[L])
+@case(B=2, L=3)
+def turn(x: f32[B, L], *, y: out(f32[B, L])):
+    assert L < 100
+    s: state(f32[B])
+    for t in L:
+        s[b] = s[B - 1 - b] + x[b, t]
+        y[b, t] = s[b]
+"""
+
 
 def examples(language):
     return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
@@ -88,6 +99,25 @@ def test_the_module_and_its_declarations_pass_tsc(library_module, tmp_path):
     config = {"compilerOptions": options, "include": ["usage.ts", "wgsl/module/*", "wgsl/page/*.js"]}
     (tmp_path / "tsconfig.json").write_text(json.dumps(config))
     node_tool("tsc", cwd=tmp_path)
+
+
+def test_the_declarations_have_every_field_of_every_manifest(tmp_path):
+    """TypeScript refuses a literal with a field that its type lacks."""
+    (tmp_path / "loop.deg").write_text(LOOP)
+    specs = [ROOT / "tests/released/kernels.deg", tmp_path / "loop.deg"]
+    flags = ["-b", "wgsl", "-b", "glsl", "-b", "triton", "-k", "scale", "-k", "turn", "--set", "T=f32", "-j1"]
+    compile_specs.main([*map(str, specs), *flags, "-o", str(tmp_path)], standalone_mode=False)
+    lines = [
+        'import type { Manifest } from "./wgsl/module/manifest.js";',
+        "type Some<T> = T extends [string, ...unknown[]] ? T",
+        "  : T extends unknown[] ? { [K in keyof T]: Some<T[K]> }",
+        "  : keyof T extends never ? T : { [K in keyof T]?: Some<T[K]> };",
+    ]
+    for backend in ("wgsl", "glsl", "triton"):
+        kind = "Manifest" if backend == "wgsl" else "Some<Manifest>"
+        lines.append(f"export const {backend}: {kind} = {(tmp_path / backend / 'manifest.json').read_text()};")
+    (tmp_path / "fields.ts").write_text("\n".join(lines))
+    node_tool("tsc", "--strict", "--noEmit", "--target", "esnext", "--module", "preserve", "fields.ts", cwd=tmp_path)
 
 
 def test_the_page_checks_each_case_and_shows_specs_as_text(page, serve, tmp_path):

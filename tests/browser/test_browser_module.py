@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from harness import Session, build, build_text, manifest_of
-from host_samples import host_samples
+from host_samples import chained_length, chained_spec, host_samples
 from support import BF16, F16
 
 import deg
@@ -304,6 +304,65 @@ def test_a_failure_stays_with_what_depends_on_it(js):
 
 
 @pytest.mark.parametrize(
+    ("again", "ends"),
+    [
+        ("deg.ops.affine(x, { y })", True),
+        ("deg.ops.affine(x.reshape([2, 4]), { y: y.slice([null, null, -1]) })", True),
+        ("deg.record(() => deg.ops.affine(x, { y })).replay()", True),
+        ("y.write(Array(8).fill(1))", True),
+        ("y.transpose().write(Array(8).fill(1))", True),
+        ("y.slice(0).write([1, 1, 1, 1])", False),
+        ("deg.ops.affine(x.slice(0), { y: y.slice(0) })", False),
+        ("deg.ops.affine(y, { y })", False),
+        ("deg.ops.affine(x, y.slice(0), { y })", False),
+        ("deg.ops.affine(broken, { y })", False),
+        ("deg.record(() => deg.ops.affine(deg.ops.affine(y), { y })).replay()", False),
+    ],
+)
+def test_a_failure_ends_when_its_tensor_is_wholly_replaced(js, again, ends):
+    script = f"""
+        const [broken, x, y] = [0, 1, 2].map(() => deg.zeros([2, 4]));
+        broken.buffer.destroy();
+        deg.ops.affine(broken, {{ y }});
+        await deg.synchronize().catch(() => {{}});
+        {again};
+        const found = await values(y).catch((error) => error.name);
+        await deg.synchronize().catch(() => {{}});
+        return found;
+    """
+    assert js.run(script) == ([1] * 8 if ends else "BackendError")
+
+
+@pytest.mark.parametrize(
+    ("data", "want"),
+    [
+        ("new Uint32Array([16777217])", ["i32", 16777217]),
+        ("new Uint32Array([2 ** 31 + 1])", ["i32", 1 - 2**31]),
+        ("new Int16Array([-3])", ["i32", -3]),
+        ("new Uint16Array([65535])", ["i32", 65535]),
+        ("new Uint8ClampedArray([255])", ["u8", 255]),
+        ("new (class extends Int32Array {})([16777217])", ["i32", 16777217]),
+        ("new Float64Array([0.5])", ["f32", 0.5]),
+    ],
+)
+def test_a_typed_array_of_integers_stays_integers(js, data, want):
+    assert js.run(f"const x = deg.tensor({data}, [1]); return [x.dtype, ...(await values(x))]") == want
+
+
+def test_zeros_inside_a_graph_is_cleared_once_and_a_copy_at_each_replay(js):
+    script = """
+        const graph = deg.record(() => {
+            const both = [deg.zeros([4]), deg.zeros([4]).copy()];
+            return both.map((x) => deg.ops.affine(x, { y: x }));
+        });
+        graph.replay();
+        graph.replay();
+        return Promise.all(graph.result.map(values));
+    """
+    assert js.run(script) == [[3] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize(
     ("response", "message"), [({"status": 404}, "HTTP 404"), ({"body": "fn ("}, "compiling kernels/")]
 )
 def test_a_shader_that_fails_is_reported_and_tried_again(page, serve, module, response, message):
@@ -317,11 +376,14 @@ def test_load_refuses_another_version_and_a_browser_without_webgpu(page, serve, 
     js = Session(page, serve(module))
     page.route("**/manifest.json", lambda route: route.fulfill(json=manifest_of(module) | {"version": 99}), times=1)
     assert f"version 99 for wgsl, and this deg.js reads version {manifest.VERSION}" in js.error("await load()")
+    page.route("**/manifest.json", lambda route: route.fulfill(json=manifest_of(module) | {"kernels": None}), times=1)
+    assert "BackendError: manifest.json is damaged" in js.error("await load()")
     assert "offers no adapter" in js.error("navigator.gpu.requestAdapter = async () => null; await load()")
     assert "BackendError: WebGPU is not available" in js.error("delete Navigator.prototype.gpu; await load()")
 
 
-def test_the_command_in_the_error_builds_the_missing_variant_and_keeps_the_rest(open_session, tmp_path):
+def test_the_command_in_the_error_builds_the_missing_variant_and_keeps_the_rest(open_session, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     module = build_text(tmp_path, SPEC, "-k", "affine", "--set", "C=4", "--set", "T=f32")
     command = open_session(module).error("deg.ops.affine(counting([2], 'bf16'))").splitlines()[-1]
     compile_specs.main(shlex.split(command)[1:], standalone_mode=False)
@@ -336,6 +398,11 @@ def test_a_trace_builds_what_python_ran(open_session, module, tmp_path):
     js = open_session(build(tmp_path, spec, "--from", tmp_path / "calls.json"))
     assert js.run("return values(deg.ops.affine(counting([6, 2]).transpose()))") == want.ravel().tolist()
     assert "no variant was built" in js.error("deg.ops.affine(counting([6]), counting([6]))")
+
+
+def test_a_long_chain_of_shared_constants_in_a_shape(open_session, tmp_path):
+    js = open_session(build_text(tmp_path, chained_spec(150)))
+    assert js.run("return values(deg.ops.chain(counting([5])))") == [chained_length(150, 5)] * chained_length(150, 5)
 
 
 def test_every_operation_means_what_it_does_on_the_host(js):

@@ -5,7 +5,7 @@ import { ArgumentError, load, type Deg, type Tensor } from "./wgsl/deg.js";
 export async function use(device: GPUDevice): Promise<unknown[]> {
   const deg: Deg = await load({ device });
   const x = deg.tensor([1, 2], [1, 2], "f16");
-  const ids = deg.tensor(new Int32Array(1), [1], "i32");
+  const ids = deg.tensor(new Uint32Array(1), [1]);
   const lse = deg.zeros([1]);
 
   const y: Tensor<"f16"> = deg.ops.rms_norm(x, x, { eps: 1e-6 });

@@ -4,6 +4,7 @@ import pytest
 import torch
 from binding_table import CALLS, IDS, SPEC, Ones, outcome_for
 from generated_modules import generated
+from host_samples import chained_length, chained_spec
 from support import SPECS, has_gpu, load_text
 
 import deg
@@ -66,3 +67,21 @@ def test_a_generated_library_kernel_refuses_what_the_runtime_does(tmp_path):
     for function, refusal in ((attention, ValueError), (deg.ops.attention, deg.ArgumentError)):
         with pytest.raises(refusal, match="attention: `causal` should be True or False, but is 7"):
             function(q, k, k, causal=7)
+
+
+def test_a_long_chain_of_shared_constants_takes_linear_space(tmp_path):
+    sizes = []
+    for count in (15, 150):
+        (spec := tmp_path / f"chain{count}.deg").write_text(chained_spec(count))
+        want, x = [chained_length(count, 5)] * chained_length(count, 5), torch.ones(5, device=DEVICE)
+        assert deg.load(spec).chain(x, backend="reference").tolist() == want
+        assert generated(tmp_path / str(count), spec, "--explain")["chain"](x).tolist() == want
+        sizes.append((tmp_path / str(count) / "triton" / "manifest.json").stat().st_size)
+    assert sizes[1] < 12 * sizes[0]
+
+
+def test_a_generated_module_takes_uint32_as_its_bits(tmp_path):
+    advance = generated(tmp_path, SPECS, "-k", "advance")["advance"]
+    pos = torch.tensor([2**31 - 1, 2**32 - 1], dtype=torch.uint32, device=DEVICE)
+    advance(pos)
+    assert pos.tolist() == [2**31, 0]

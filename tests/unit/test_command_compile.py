@@ -78,6 +78,22 @@ def test_workers_and_hash_seeds_change_no_byte(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("inside", "command"),
+    [(True, "deg-compile a.deg --backend triton -o out"), (False, "deg-compile a.deg --backend triton -o DIR")],
+)
+def test_a_build_does_not_depend_on_its_folder(run, tmp_path, monkeypatch, inside, command):
+    builds = []
+    for folder in (tmp_path / "first", tmp_path / "deeper" / "second"):
+        (folder / "elsewhere").mkdir(parents=True)
+        (folder / "a.deg").write_text(SCALE)
+        monkeypatch.chdir(folder if inside else folder / "elsewhere")
+        assert run(f"{folder / 'a.deg'} -o {folder / 'out'} -b all --set T=f32")[0] == 0
+        builds.append({path.relative_to(folder): data for path, data in snapshot(folder / "out").items()})
+    assert builds[0] == builds[1]
+    assert json.loads(builds[0][Path("out/triton/manifest.json")])["command"] == command
+
+
+@pytest.mark.parametrize(
     ("flags", "built"),
     [
         ("--set C=16 --set T=f16", ["C=16 T=f16 W=f16"]),

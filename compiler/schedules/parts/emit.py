@@ -109,7 +109,7 @@ class Emitter(Builder):
         return result
 
     def value(self, value: Expr, scope: Scope) -> Expr:
-        if not value.args:
+        if not value.args or value in self.context.program.roundings:
             return scope[value].value if value.op == "index" else value
         known = self.known.get((value, *[scope[one] for one in value.free]))
         if known and any(block is known[1] for block in self.blocks):

@@ -13,7 +13,7 @@ export interface Values {
 
 export type DType = keyof Values;
 
-/** Numbers are converted. An ArrayBuffer, a DataView, or a Uint16Array for a 16-bit type, is taken as bits. */
+/** Numbers are converted. These are taken as bits: buffers, a Uint16Array for 16-bit types, a Uint32Array for i32. */
 export type Data = ArrayLike<number> | readonly boolean[] | ArrayBuffer | DataView;
 
 /** For one axis: an index, which drops it; `[start, stop, step]` as in Python; or null for all of it. */
@@ -69,7 +69,11 @@ export interface LoadOptions {
 export interface Library<Ops> {
   readonly device: GPUDevice;
   readonly ops: Ops;
-  /** Copies data to the device. The type defaults to that of a typed array, and else to f32. */
+  /** Copies data to the device. The type defaults to one that holds a typed array's elements, and else to f32. */
+  tensor(data: Int32Array | Uint32Array | Int16Array | Uint16Array, shape: readonly number[]): Tensor<"i32">;
+  tensor(data: Int8Array, shape: readonly number[]): Tensor<"i8">;
+  tensor(data: Uint8Array | Uint8ClampedArray, shape: readonly number[]): Tensor<"u8">;
+  tensor(data: Float16Array, shape: readonly number[]): Tensor<"f16">;
   tensor<T extends DType = "f32">(data: Data, shape: readonly number[], dtype?: T): Tensor<T>;
   /** Wraps your buffer without a copy. It needs STORAGE usage, and COPY_SRC or COPY_DST to be read or written. */
   tensor<T extends DType = "f32">(

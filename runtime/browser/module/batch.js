@@ -8,6 +8,7 @@ import { ensure, firstError } from "./queue.js";
 /** @import { Dispatch } from "./manifest.js" */
 /** @import { Storage } from "./memory.js" */
 /** @import { Outcome } from "./queue.js" */
+/** @import { Tensor } from "./tensor.js" */
 
 /** @typedef {{ storage: Storage, offset: number, size: number }} Range */
 /** @typedef {{ dispatch: Dispatch, groups: number, uniform: Int32Array, ranges: Range[] }} Item */
@@ -19,6 +20,8 @@ export class Batch {
   #held = new Set();
   /** @type {Set<Storage>} */
   #written = new Set();
+  /** @type {Set<Storage>} What it fills before any use, so that the earlier contents do not matter. */
+  #replaced = new Set();
   /** @type {Storage[]} Scratch that earlier calls have finished with. */
   #spare = [];
   /** @type {Storage[]} */
@@ -41,10 +44,17 @@ export class Batch {
     return storage;
   }
 
-  /** Adds the dispatches that `build` gives, or none if it throws. @param {() => Item[]} build */
-  add(build) {
+  /**
+   * Adds the dispatches that `build` gives, or none if it throws.
+   * @param {() => Item[]} build @param {Tensor[]} replaced
+   */
+  add(build, replaced) {
     try {
-      for (const item of build()) {
+      const items = build();
+      for (const { storage, byteLength } of replaced) {
+        if (byteLength === storage.length && !this.#held.has(storage)) this.#replaced.add(storage);
+      }
+      for (const item of items) {
         this.#items.push(item);
         for (const [place, { storage }] of item.ranges.entries()) {
           if (!this.#held.has(storage)) this.#held.add(storage.hold());
@@ -103,7 +113,8 @@ export class Batch {
   /** Passes these outcomes, and those of its inputs, to what it writes. @param {Outcome[]} outcomes */
   mark(...outcomes) {
     const held = [...this.#held];
-    const outcome = firstError([...held.map((storage) => storage.outcome), ...outcomes]);
+    const earlier = held.map((storage) => (this.#replaced.has(storage) ? storage.created : storage.outcome));
+    const outcome = firstError([...earlier, ...outcomes]);
     const inputsExist = held.every((storage) => !storage.unwritten || this.#written.has(storage));
     for (const storage of this.#written) Object.assign(storage, { outcome, unwritten: !inputsExist });
   }

@@ -37,7 +37,8 @@ export function tooLarge(context, what, bytes) {
 }
 
 /**
- * @param {Context} context @param {Variant} variant @param {Launch[]} launches @param {Map<string, Operand>} operands
+ * @param {Context} context @param {Pick<Variant, "pieces" | "grains">} variant
+ * @param {Launch[]} launches @param {Map<string, Operand>} operands
  * @param {() => Storage} [unused] Gives a buffer to stand in for a range that is empty, which cannot be bound.
  * @returns {Item[]}
  */

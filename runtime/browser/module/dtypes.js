@@ -8,6 +8,7 @@ import { ArgumentError, shown } from "./errors.js";
  * @typedef {object} Format
  * @property {number} size The bytes of one element.
  * @property {[number, number]} [range] Of an integer type.
+ * @property {string[]} arrays The typed arrays that are taken as this type if none is named.
  * @property {(values: ArrayLike<number>) => ArrayBufferView} encode
  * @property {(bytes: ArrayBuffer) => Values[DType]} decode
  */
@@ -23,39 +24,46 @@ function toBfloat16(values) {
 export const FORMATS = {
   f32: {
     size: 4,
+    arrays: ["Float32Array", "Float64Array"],
     encode: (values) => (values instanceof Float32Array ? values : new Float32Array(values)),
     decode: (bytes) => new Float32Array(bytes),
   },
   f16: {
     size: 2,
+    arrays: ["Float16Array"],
     encode: (values) => new Float16Array(values),
     decode: (bytes) => new Float32Array(new Float16Array(bytes)),
   },
   bf16: {
     size: 2,
+    arrays: [],
     encode: toBfloat16,
     decode: (bytes) => new Float32Array(new Uint32Array(new Uint16Array(bytes)).map((half) => half << 16).buffer),
   },
   i32: {
     size: 4,
+    arrays: ["Int32Array", "Uint32Array", "Int16Array", "Uint16Array"],
     range: [-(2 ** 31), 2 ** 31 - 1],
     encode: (values) => new Int32Array(values),
     decode: (bytes) => new Int32Array(bytes),
   },
   i8: {
     size: 1,
+    arrays: ["Int8Array"],
     range: [-128, 127],
     encode: (values) => new Int8Array(values),
     decode: (bytes) => new Int8Array(bytes),
   },
   u8: {
     size: 1,
+    arrays: ["Uint8Array", "Uint8ClampedArray"],
     range: [0, 255],
     encode: (values) => new Uint8Array(values),
     decode: (bytes) => new Uint8Array(bytes),
   },
   bool: {
     size: 1,
+    arrays: [],
     range: [0, 1],
     encode: (values) => new Uint8Array(values),
     decode: (bytes) => new Uint8Array(bytes),
@@ -68,6 +76,12 @@ export function formatOf(dtype) {
   throw new ArgumentError(`a dtype is one of ${Object.keys(FORMATS).join(", ")}, not ${shown(dtype)}`);
 }
 
+/** The type for data that comes without one. A subclass has its base's tag. @param {any} data */
+export function usualType(data) {
+  const found = Object.entries(FORMATS).find(([, { arrays }]) => arrays.includes(data?.[Symbol.toStringTag]));
+  return /** @type {DType} */ (found?.[0] ?? "f32");
+}
+
 /** The number that a tensor of this type holds for `value`. @param {number} value @param {string} dtype */
 export function rounded(value, dtype) {
   const { encode, decode } = formatOf(dtype);
@@ -75,12 +89,13 @@ export function rounded(value, dtype) {
 }
 
 /**
- * The bytes of `count` elements. Numbers are converted; a buffer, or a Uint16Array of a 16-bit type, is taken as bits.
+ * The bytes of `count` elements. Numbers are converted; some data is taken as bits, as `Data` in api.d.ts says.
  * @param {unknown} data @param {DType} dtype @param {number} count
  */
 export function bytesOf(data, dtype, count) {
-  const { size, encode } = formatOf(dtype);
-  const isBits = data instanceof DataView || (data instanceof Uint16Array && size === 2);
+  const { size, range, encode } = formatOf(dtype);
+  const isWords = (data instanceof Uint16Array && size === 2) || (data instanceof Uint32Array && size === 4 && !!range);
+  const isBits = isWords || data instanceof DataView;
   const view = data instanceof ArrayBuffer ? new Uint8Array(data) : isBits ? data : encode(numbersIn(data, dtype));
   if (view.byteLength !== count * size) {
     throw new ArgumentError(`the tensor has ${count} elements of ${dtype}, and the data has ${view.byteLength / size}`);

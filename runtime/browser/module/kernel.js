@@ -54,7 +54,10 @@ export class Kernel {
       ...call.given,
       ...call.wanted.map(({ name }, place) => /** @type {const} */ ([name, fresh[place]])),
     ]);
-    context.perform(this.name, (batch) => this.#items(batch, call, variant, tensors), fresh);
+    const inputs = this.signature.parameters.filter(({ kind }) => kind !== "out");
+    const read = new Set(inputs.map(({ name }) => call.given.get(name)?.storage));
+    const replaced = [...call.given.values()].filter(({ storage }) => !read.has(storage));
+    context.perform(this.name, (batch) => this.#items(batch, call, variant, tensors), fresh, replaced);
 
     const names = new Set([...this.signature.results, ...call.wanted.map(({ name }) => name)]);
     const results = [...names].map((name) => tensors.get(name));

@@ -1,7 +1,7 @@
 // What `load` gives: the kernels of one build, on one device. api.d.ts documents it.
 
 import { Batch, Graph } from "./batch.js";
-import { bytesOf } from "./dtypes.js";
+import { bytesOf, usualType } from "./dtypes.js";
 import { ArgumentError, BackendError, messageOf, shown } from "./errors.js";
 import { product } from "./expression.js";
 import { Kernel } from "./kernel.js";
@@ -17,9 +17,6 @@ import { Tensor } from "./tensor.js";
 
 /** The version of manifest.json that this module reads. */
 const VERSION = 1;
-
-/** @type {Record<string, DType>} */
-const USUAL_TYPES = { Float16Array: "f16", Int32Array: "i32", Int8Array: "i8", Uint8Array: "u8" };
 
 /** What the tensors, kernels and graphs of one library share. */
 export class Context {
@@ -44,11 +41,12 @@ export class Context {
    * Runs or records the dispatches that `build` gives.
    * @param {string} label @param {(batch: Batch) => Item[]} build
    * @param {Tensor[]} [fresh] The new tensors that they fill.
+   * @param {Tensor[]} [replaced] The others that they fill, without reading any part of their memory.
    */
-  perform(label, build, fresh = []) {
+  perform(label, build, fresh = [], replaced = []) {
     const batch = this.#recording ?? new Batch(this, label);
     try {
-      batch.add(() => build(batch));
+      batch.add(() => build(batch), replaced);
       if (batch !== this.#recording) batch.run(batch.prepare());
       else for (const { storage } of fresh) storage.unwritten = batch.writes(storage);
     } catch (error) {
@@ -76,7 +74,7 @@ export class Context {
   }
 
   /** @param {Data | GPUBuffer} data @param {readonly number[]} shape @param {DType} [dtype] */
-  tensor(data, shape, dtype = USUAL_TYPES[data?.constructor?.name] ?? "f32", byteOffset = 0) {
+  tensor(data, shape, dtype = usualType(data), byteOffset = 0) {
     if (data instanceof GPUBuffer) return Tensor.wrap(this, data, shape, dtype, byteOffset);
     const bytes = bytesOf(data, dtype, product(dense(shape).shape));
     const tensor = Tensor.empty(this, shape, dtype);
@@ -124,8 +122,8 @@ async function readManifest(url) {
     const found = `manifest.json is version ${manifest?.version} for ${manifest?.backend}`;
     throw new BackendError(`${found}, and this deg.js reads version ${VERSION} for wgsl; run deg-compile again`);
   }
-  if (!Object.values(manifest.kernels).every((one) => one.checks)) {
-    throw new BackendError("manifest.json is older than this deg.js; run deg-compile again");
+  if (!Object.values(manifest.kernels ?? [null]).every((one) => one?.checks)) {
+    throw new BackendError("manifest.json is damaged, or older than this deg.js; run deg-compile again");
   }
   return manifest;
 }

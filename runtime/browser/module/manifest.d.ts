@@ -20,13 +20,13 @@ export interface BindingStep {
 export interface Manifest {
   version: number;
   backend: string;
-  /** Repeats the build. */
+  /** Repeats the build, from the folder where it was run. */
   command: string;
-  /** The length of each piece of a buffer that is bound in several. */
+  /** For shaders: the length of each piece of a buffer that is bound in several. */
   bindingBytes: number;
   kernels: Record<string, Signature>;
-  /** The copy between two views, by the bytes in an element. */
-  copy: { rank: number; variants: Record<number, Variant> };
+  /** For WGSL: the copy between two views, by the bytes in an element. */
+  copy: { rank: number; variants: Record<number, Omit<Variant, "serves">> };
 }
 
 export interface Signature {
@@ -40,13 +40,16 @@ export interface Signature {
   types: string[];
   numbers: string[];
   results: string[];
-  parameters: Parameter[];
+  parameters: (Parameter | TensorParameter)[];
   /** A call takes these three lists of steps in turn, then its variant's `checks`. */
   kinds: BindingStep[];
   sizes: BindingStep[];
   checks: BindingStep[];
   messages: Record<string, Expression>;
   variants: Variant[];
+  /** For Triton: the kernel's file, and its function there. */
+  module?: string;
+  function?: string;
 }
 
 export interface Parameter {
@@ -86,7 +89,9 @@ export interface Variant {
   even: string[];
   /** Tensors that it binds in several pieces, and how many. */
   pieces: Record<string, number>;
-  /** Whether it fits a call, by all of the above but `pieces`. */
+  /** Whether its offsets have 64 bits, which only Triton's can. */
+  wide: boolean;
+  /** Whether it fits a call, by all of the above but `pieces` and `wide`. */
   serves: Expression;
   asserts: [Expression, string][];
   checks: BindingStep[];
@@ -105,7 +110,12 @@ export interface Dispatch {
   /** Flattened extents, which must fit in 32 bits. */
   counts: Expression[];
   parameters: [name: string, type: string][];
+  /** For shaders. */
   bindings: { buffer: string; piece: number; writable: boolean }[];
-  /** By the least size of subgroup that each needs, from 0 up. */
+  /** For shaders, by the least size of subgroup that each needs, from 0 up. */
   forms: { subgroup: number; file: string }[];
+  /** For Triton: the jit function, the tensors that it takes before its `parameters`, and its launch's keywords. */
+  function?: string;
+  buffers?: string[];
+  options?: Record<string, number | boolean>;
 }

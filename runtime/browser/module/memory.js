@@ -17,6 +17,8 @@ export class Storage {
   freed = false;
   /** Whether it is the output of a graph that has not run yet. */
   unwritten = false;
+  /** @type {number | undefined} The bytes of the tensor that it was made for, of which any other is a view. */
+  length;
 
   /** @param {GPUBuffer} buffer @param {Outcome} [created] @param {() => void} [onRelease] */
   constructor(buffer, created = FINE, onRelease) {
@@ -122,7 +124,7 @@ export function upload(queue, storage, offset, bytes) {
   // The caller may change its array before deferred work runs.
   if (queue.busy || bytes.length % 4) (data = new Uint8Array(roundUp(bytes.length, 4))).set(bytes);
   const written = queue.enqueue("write", () => queue.device.queue.writeBuffer(storage.buffer, offset, data));
-  storage.outcome = firstError([storage.outcome, written]);
+  storage.outcome = firstError([bytes.length === storage.length ? storage.created : storage.outcome, written]);
   storage.unwritten = false;
 }
 

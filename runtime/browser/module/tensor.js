@@ -23,6 +23,7 @@ export class Tensor {
     this.itemBytes = formatOf(dtype).size;
     this.byteOffset = layout.first * this.itemBytes;
     this.byteLength = product(layout.shape) * this.itemBytes;
+    storage.length ??= this.byteLength;
   }
 
   /**
@@ -98,7 +99,7 @@ export class Tensor {
       const twin = Tensor.empty(context, this.shape, this.dtype);
       upload(context.queue, twin.storage, 0, bytes);
       try {
-        context.perform("write", () => copyItems(context, twin, this));
+        context.perform("write", () => copyItems(context, twin, this), [], [this]);
       } finally {
         twin.free();
       }

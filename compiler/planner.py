@@ -11,6 +11,7 @@ from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, map_body, stores_in, tensors_read
 from deg.compiler.ir.verify import Passes, checked, run_passes
 from deg.compiler.passes import long_sums, packing
+from deg.compiler.passes.branches import split_on_scalars
 from deg.compiler.passes.fission import Fission, Pass, Schedule
 from deg.compiler.passes.fusion import fuse, join_stores
 from deg.compiler.passes.snapshots import take_snapshots
@@ -26,15 +27,15 @@ from deg.compiler.target import Target
 def make_plan(program: Program, target: Target, tiler: Tiler) -> Plan:
     saved: list[Tensor] = []
     with deep_recursion():
+        branches = split_on_scalars(checked(program, "the front end"))
         while True:
             planner = _Planner(Context(program, target, tiler))
-            passes: Passes[Program] = [join_stores, partial(take_snapshots, tensors=saved, context=planner.context)]
             try:
-                steps = planner.block(run_passes(checked(program, "the front end"), passes).body)
+                choices = [(test, planner.whole(one, saved)) for test, one in branches]
             except Hazard as hazard:
                 saved.append(hazard.tensor)
                 continue
-            steps = list(planner.fit_and_name(steps))
+            steps = list(planner.fit_and_name([Branch(tuple(choices))] if len(choices) > 1 else choices[0][1]))
             used = {buffer.name for kernel in kernels_in(steps) for buffer in kernel.buffers}
             scratch = {name: tensor for name, tensor in planner.context.scratch.items() if name in used}
             return Plan(program, target, tuple(steps), scratch, tuple(dict.fromkeys(planner.context.notes)))
@@ -50,6 +51,11 @@ class _Planner:
         self.context = context
         self.written: set[Tensor] = set()
         self.numbers = itertools.count()
+
+    def whole(self, program: Program, saved: Sequence[Tensor]) -> tuple[Step, ...]:
+        self.written = set()
+        passes: Passes[Program] = [join_stores, partial(take_snapshots, tensors=saved, context=self.context)]
+        return tuple(self.block(run_passes(program, passes).body))
 
     def block(self, body: Sequence[Statement], in_loop: bool = False) -> list[Step]:
         places = [place for place, statement in enumerate(body) if _touches_state(statement)]

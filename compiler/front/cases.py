@@ -77,7 +77,7 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
 
 
 def _literal(spec: Spec, syntax: ast.expr, dtype: str) -> Any:
-    value = static(Translator(spec.source).number(syntax, spec.shared))
+    value = static(Translator(spec.source).number(syntax, spec.shared, dtype in FLOATS))
     limits = DTYPES[dtype].limits or (0, 1)
     if value is None or (dtype not in FLOATS and (isinstance(value, float) or not limits[0] <= value <= limits[1])):
         raise spec.source.error(syntax, f"this is not a value of type {dtype}", "Give a plain number that fits it.")

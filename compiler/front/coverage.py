@@ -1,19 +1,21 @@
 """Checks that a kernel stores all of each `out`."""
 
 import ast
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from deg.compiler.evaluate import run_statements
 from deg.compiler.front.source import nearest
 from deg.compiler.front.spec import Parameter, Spec
+from deg.compiler.front.substitution import Substitutions
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import conjuncts, replace
+from deg.compiler.ir.algebra import conjuncts
 from deg.compiler.ir.expr import Expr, const, index, walk
-from deg.compiler.ir.program import Domain, Loop, Statement, Store, Tensor, expressions_of, whole_domain
+from deg.compiler.ir.program import Domain, Loop, Statement, Store, Tensor, expressions_of, loads_in, whole_domain
 
 _LARGEST_TRIAL = 2**21
 _GUESSES = (12, 768)  # sizes that most things divide, for a kernel with no case
@@ -38,46 +40,69 @@ def ensure_stored(spec: Spec) -> None:
 def trial_sizes(spec: Spec, asserts: Sequence[tuple[Expr, str]]) -> list[dict[str, int]]:
     """The sizes at which to look for an element that is never stored: the cases', or else guesses."""
     candidates = [case.sizes for case in spec.cases] or [dict.fromkeys(spec.dimensions, guess) for guess in _GUESSES]
-    tests = [test for test, _ in asserts if not _depends_on_data(test)]
+    tests = [test for test, _ in asserts if not _depends_on_data([test])]
     return [sizes for sizes in candidates if 0 not in sizes.values() and all(host.evaluate(t, sizes) for t in tests)]
 
 
 def ensure_covered(
-    spec: Spec, parameter: Parameter, tensor: Tensor, body: Sequence[Statement], trials: Sequence[host.Values]
+    spec: Spec,
+    outputs: Mapping[Parameter, tuple[Tensor, tuple[Expr, ...]]],
+    body: Sequence[Statement],
+    trials: Sequence[host.Values],
 ) -> list[Store]:
-    """Raises if part of `tensor` is surely never stored. Where that hangs on the arguments, returns a zero fill."""
-    if tensor.role == "inout" or const(0) in tensor.shape:
-        return []
-    stores = list(_unrolled(body, tensor, {}))
-    guards = [guard for store in stores if (guard := _guard_if_whole(store)) is not None]
-    if _always(guards):
-        return []
-    covered: bool | None
-    if any(_depends_on_data(store.guard) for store in stores):
-        covered = False if len(guards) == len(stores) == 1 else None
-    elif any(_depends_on_data(subscript) for store in stores for subscript in store.subscripts):
-        covered = None
-    else:
-        covered = _covered_in_trials(spec, tensor, stores, trials)
-    if covered is False:
-        mend = "Store a value for every element first, or make it `inout` to keep what it held."
-        raise spec.source.error(parameter.syntax, f"part of the output `{parameter.name}` is never stored", mend)
-    domain = whole_domain(tensor)
-    fill = Store(tensor, tuple(domain), const(0, tensor.dtype), domain, text=f"{parameter.name} = 0")
-    return [] if covered else [fill]
+    """Raises if part of an output is surely never stored. Where that hangs on the arguments, returns a zero fill.
+
+    Each output comes with its shape as declared, which the input that it reuses may spell otherwise.
+    """
+    stores: dict[Tensor, list[tuple[Loop | None, Store]]] = {}
+    for loop, store in _unrolled(body, None, {}):
+        stores.setdefault(store.tensor, []).append((loop, store))
+    fills = []
+    for parameter, (tensor, shape) in reversed([*outputs.items()]):
+        declared = dataclasses.replace(tensor, shape=shape)
+        own = [(loop, dataclasses.replace(store, tensor=declared)) for loop, store in stores.get(tensor, [])]
+        if covered := const(0) in shape or _is_covered(spec, declared, own, trials):
+            continue
+        if covered is False and tensor.role != "inout":
+            mend = "Store a value for every element first, or make it `inout` to keep what it held."
+            raise spec.source.error(parameter.syntax, f"part of the output `{parameter.name}` is never stored", mend)
+        domain = whole_domain(tensor)
+        fills.append(Store(tensor, tuple(domain), const(0, tensor.dtype), domain, text=f"{parameter.name} = 0"))
+    return fills
 
 
-def _unrolled(body: Sequence[Statement], tensor: Tensor, steps: Domain) -> Iterator[Store]:
-    """The stores to `tensor`, each with the loops around it as part of its domain."""
+def _is_covered(
+    spec: Spec, tensor: Tensor, placed: Sequence[tuple[Loop | None, Store]], trials: Sequence[host.Values]
+) -> bool | None:
+    """None if only the call can tell."""
+    stores, substitutions = [store for _, store in placed], Substitutions()
+    guards: dict[Loop | None, list[Expr]] = {}
+    for loop, store in placed:
+        if (guard := _guard_if_whole(store, substitutions)) is not None:
+            guards.setdefault(loop, []).append(guard)
+    whole = [guard for some in guards.values() for guard in some]
+    # A test of a state means one thing among a loop's steps, and another after them.
+    stateful = any(load.attr.role == "state" for load in loads_in(whole))
+    if any(map(_always, guards.values() if stateful else [whole])):
+        return True
+    if _depends_on_data(store.guard for store in stores):
+        return False if len(whole) == len(stores) == 1 else None
+    if _depends_on_data(subscript for store in stores for subscript in store.subscripts):
+        return None
+    return _covered_in_trials(spec, tensor, stores, trials)
+
+
+def _unrolled(body: Sequence[Statement], loop: Loop | None, steps: Domain) -> Iterator[tuple[Loop | None, Store]]:
+    """Each store, with the loops around it as part of its domain, and the innermost of them."""
     for one in body:
         if isinstance(one, Loop):
-            yield from _unrolled(one.body, tensor, steps | {one.index: one.extent})
-        elif one.tensor is tensor:
-            yield Store(tensor, one.subscripts, const(True), steps | one.domain, one.guard)
+            yield from _unrolled(one.body, one, steps | {one.index: one.extent})
+        else:
+            yield loop, Store(one.tensor, one.subscripts, const(True), steps | one.domain, one.guard)
 
 
-def _depends_on_data(value: Expr) -> bool:
-    return any(found.op in ("load", "scalar") for found in walk([value]))
+def _depends_on_data(values: Iterable[Expr]) -> bool:
+    return any(found.op in ("load", "scalar") for found in walk(values))
 
 
 def _sweeper(store: Store, axis: int) -> Expr | None:
@@ -86,7 +111,7 @@ def _sweeper(store: Store, axis: int) -> Expr | None:
     return next((one for one in (subscript, extent - 1 - subscript) if store.domain.get(one) is extent), None)
 
 
-def _guard_if_whole(store: Store) -> Expr | None:
+def _guard_if_whole(store: Store, substitutions: Substitutions) -> Expr | None:
     """For a store to every element, its guard in terms of the tensor's axes."""
     axes = {}
     for axis, (subscript, extent) in enumerate(zip(store.subscripts, store.tensor.shape, strict=True)):
@@ -97,7 +122,7 @@ def _guard_if_whole(store: Store) -> Expr | None:
             return None
     if any(extent.low < 1 for one, extent in store.domain.items() if one not in axes):
         return None  # in a loop that may not run
-    return replace(store.guard, axes)
+    return substitutions.apply(store.guard, axes)
 
 
 def _always(guards: list[Expr]) -> bool:
@@ -106,10 +131,14 @@ def _always(guards: list[Expr]) -> bool:
         return True
     parts = [part for guard in guards for part in conjuncts(guard)]
     tests = list(dict.fromkeys(part.args[0] if part.op == "not" else part for part in parts))
-    return len(tests) <= 8 and all(
-        any(replace(guard, dict(zip(tests, outcome, strict=True))) is const(True) for guard in guards)
-        for outcome in itertools.product([const(False), const(True)], repeat=len(tests))
-    )
+
+    def holds(guard: Expr, outcome: dict[Expr, bool]) -> bool:
+        if guard in outcome:
+            return outcome[guard]
+        return all(not outcome[part.args[0]] if part.op == "not" else outcome[part] for part in conjuncts(guard))
+
+    outcomes = (dict(zip(tests, one, strict=True)) for one in itertools.product([False, True], repeat=len(tests)))
+    return len(tests) <= 8 and all(any(holds(guard, outcome) for guard in guards) for outcome in outcomes)
 
 
 def _without_swept_axes(tensor: Tensor, stores: list[Store]) -> tuple[Tensor, list[Store]]:

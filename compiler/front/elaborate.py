@@ -3,26 +3,22 @@
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from deg.compiler.dtypes import NAMED_TYPES, TENSOR_TYPES
+from deg.compiler.dtypes import FLOATS, NAMED_TYPES, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
+from deg.compiler.front import comprehensions, nibbles
 from deg.compiler.front.coverage import ensure_covered, ensure_stored, trial_sizes
 from deg.compiler.front.functions import BINARY, cast, truth
 from deg.compiler.front.helpers import helper_of
-from deg.compiler.front.source import suggest
+from deg.compiler.front.offsets import Offsets
+from deg.compiler.front.source import mend_for, suggest
 from deg.compiler.front.spec import Parameter, Spec
-from deg.compiler.front.translate import (
-    Indexed,
-    Scope,
-    Translator,
-    Type,
-    bare_index,
-    items_of,
-    without_docstring,
-)
-from deg.compiler.front.usage import assigned, gathered_rows, needed, new_names
+from deg.compiler.front.translate import Translator, items_of, mapped, without_docstring
+from deg.compiler.front.usage import assigned, gathered_rows, needed, new_names, without_idle_copies
+from deg.compiler.front.values import Indexed, Number, Scope, Type, bare_index
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import all_of, apply, convert, replace, select, widen
+from deg.compiler.ir.algebra import all_of, convert, equal, replace, select, widen
 from deg.compiler.ir.expr import Expr, const, deep_recursion, node, size
 from deg.compiler.ir.program import (
     Domain,
@@ -38,14 +34,22 @@ from deg.compiler.ir.program import (
 )
 
 
+@dataclass(frozen=True, eq=False)
+class _Test:
+    """The test of an `if`. Both of its branches see the states as they were at that line."""
+
+    syntax: ast.expr
+    scope: Scope
+
+
 @dataclass(frozen=True)
 class _Block:
     """Where a statement stands."""
 
     scope: Scope
     body: list[Statement] = field(default_factory=list)
-    guards: tuple[tuple[ast.expr, bool, Scope], ...] = ()
-    """The tests of the enclosing `if`s, each with the outcome needed and the scope that it stands in."""
+    guards: tuple[tuple[_Test, bool], ...] = ()
+    """The tests of the enclosing `if`s, each with the outcome needed."""
 
 
 def elaborate(spec: Spec, variant: Variant) -> Program:
@@ -70,8 +74,13 @@ class _Elaborator(Translator):
         self.tensors: dict[str, Tensor] = {}
         self.targets: dict[str, tuple[Tensor, str]] = {}
         """What a store to each name writes, and the type that it converts to. For a state, its newest version."""
-        self.extents: dict[str, tuple[Expr, ...]] = {}
+        self.extents = {
+            name: tuple(replace(extent, self.sizes) for extent in one.shape)
+            for name, one in spec.parameters.items()
+            if one.is_tensor
+        }
         """Each argument's shape as declared, which the input that it reuses may spell otherwise."""
+        self.offsets = Offsets(spec, self.extents)
         self.asserts: list[tuple[Expr, str]] = []
         self.versions = 0
 
@@ -91,16 +100,30 @@ class _Elaborator(Translator):
         if variant == Variant():  # the spec is being checked
             ensure_stored(spec)
             trials = trial_sizes(spec, self.asserts)
-        for name, parameter in spec.parameters.items():
-            if parameter.kind == "out" and name not in variant.absent:
-                block.body[:0] = ensure_covered(spec, parameter, self.targets[name][0], block.body, trials)
+        outputs = {
+            parameter: (self.targets[name][0], self.extents[name])
+            for name, parameter in spec.parameters.items()
+            if parameter.kind == "out" and name not in variant.absent
+        }
+        fills = ensure_covered(spec, outputs, block.body, trials)
         dropped = {self.targets[name][0] for name in variant.absent if name in self.targets}
-        body = needed([*block.body, *closing], dropped)
+        body = needed(without_idle_copies([*fills, *block.body, *closing]), dropped)
+        for base, syntax in self.bases.items():
+            if host.is_host(base) and (valid := comprehensions.is_base(base)) is not const(True):
+                used = comprehensions.when_used(base, list(stores_in(body)))
+                self.require(valid, used, syntax, "{} > 0", "the base of `attend` must be positive and finite")
         reused = {spec.parameters[name].reuses for name in variant.aliased}
         trusted = gathered_rows(body, reused) if reused else frozenset()
         return Program(
             spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, trusted, spec.text,
         )  # fmt: skip
+
+    def require(self, condition: Expr, when: Expr, base: ast.expr, form: str, reason: str) -> None:
+        """Refuses a base now if it is written out, and else at the call."""
+        if condition is const(False) and self.variant == Variant():
+            raise self.fail(base, reason, "Give another, such as 2. Without `base`, it is e.")
+        if (check := (condition | ~when, f"{form.format(self.source.quote(base))} ({reason})")) not in self.asserts:
+            self.asserts += [check] * (check[0] is not const(True))
 
     def declare(self, parameter: Parameter, block: _Block) -> list[Store]:
         """Brings a tensor argument into scope. Returns the stores that must end the kernel."""
@@ -108,7 +131,7 @@ class _Elaborator(Translator):
         dtype = self.types.get(parameter.type, parameter.type)
         if dtype not in TENSOR_TYPES:
             raise ArgumentError(f"`{parameter.type}` is the type of `{name}`, and a tensor cannot be {dtype}")
-        extents = self.extents[name] = tuple(replace(extent, self.sizes) for extent in parameter.shape)
+        extents = self.extents[name]
         shape = (*extents[:-1], (extents[-1] + 1) // 2) if dtype == "u4" else extents
         stored = "u8" if dtype == "u4" else "i64" if name in variant.int64 else dtype
         if name in variant.aliased and parameter.reuses:
@@ -122,28 +145,18 @@ class _Elaborator(Translator):
             tensor = Tensor(name, stored, shape, "inout" if reused else parameter.kind, name in variant.strided, fill)
             if name not in variant.absent:
                 self.tensors[name] = tensor
-
-        def read_nibble(at: Sequence[Expr]) -> Expr:
-            nibble = apply("shr", tensor.read([*at[:-1], at[-1] // 2]), at[-1] % 2 * 4) & 15
-            return nibble if extents[-1].multiple > 1 else select(at[-1] < extents[-1], nibble, 0)
-
-        read = read_nibble if dtype == "u4" else tensor.read
+        read = partial(nibbles.read, tensor, extents[-1]) if dtype == "u4" else tensor.read
         block.scope[name] = Indexed(extents, None if parameter.kind == "out" else read)
         if not parameter.is_written:
             return []
         if dtype != "u4" or name in variant.absent:
             self.targets[name] = tensor if dtype != "u4" else Tensor(name, "u8", extents, "out"), dtype
             return []
-        # Two values share a byte, so stores go to a tensor with a byte each, which is packed at the end.
         loose = Tensor(f"{name}.loose", "u8", extents, "scratch")
         self.targets[name] = loose, dtype
         if parameter.kind == "inout":
-            domain = whole_domain(loose)
-            block.body.append(Store(loose, tuple(domain), convert(read_nibble(list(domain)), "u8"), domain))
-        domain = whole_domain(tensor)
-        *rows, column = domain
-        byte = loose.read([*rows, column * 2]) + loose.read([*rows, column * 2 + 1]) * 16
-        return [Store(tensor, tuple(domain), convert(byte, "u8"), domain, text=f"{name}, two values a byte")]
+            block.body.append(nibbles.unpack(tensor, loose))
+        return [nibbles.pack(loose, tensor, name, keep_spare=parameter.kind == "inout")]
 
     def statements(self, lines: list[ast.stmt], block: _Block) -> None:
         for line in lines:
@@ -169,8 +182,10 @@ class _Elaborator(Translator):
             case ast.AnnAssign(ast.Name(name), ast.Call(ast.Name("state"), [ast.Subscript() as form], []), None):
                 self.claim(line.target, name, scope)
                 self.declare_state(name, form, block)
-            case ast.AnnAssign():
-                raise self.fail(line, "only a state is declared with a type", "Write `s: state(f32[B, D])`.")
+            case ast.AnnAssign(_, annotation, value):
+                constant = value and not isinstance(annotation, ast.Call)
+                mend = "Remove the type." if constant else "Write `s: state(f32[B, D])`, which starts as zeros."
+                raise self.fail(line, "only a state is declared with a type", mend)
             case ast.Assert(test, message):
                 if message and not isinstance(message, ast.Constant | ast.JoinedStr):
                     raise self.fail(message, "an assert's message is a string", "Put it in quotes, or remove it.")
@@ -181,8 +196,9 @@ class _Elaborator(Translator):
                 reason = f" ({self.source.quote(message)})" if message else ""
                 self.asserts.append((condition, self.source.quote(test) + reason))
             case ast.If(test, body, orelse):
+                tested = _Test(test, self.frozen(scope))
                 for outcome, lines in ((True, body), (False, orelse)):
-                    inner = _Block(scope.new_child(), block.body, (*block.guards, (test, outcome, self.frozen(scope))))
+                    inner = _Block(scope.new_child(), block.body, (*block.guards, (tested, outcome)))
                     self.statements(lines, inner)
                     self.leave(inner, scope)
                     if lines and not assigned(lines, self.targets):
@@ -193,8 +209,7 @@ class _Elaborator(Translator):
                 self.claim(line, name, scope)
                 scope[name] = helper_of(self, line, self.frozen(scope))
             case _:
-                mend = "A body holds constants, asserts, definitions, stores, `if`, states and `for`."
-                raise self.fail(line, "this kind of statement is not in the language", mend)
+                raise self.fail(line, "this kind of statement is not in the language", mend_for(line))
 
     def frozen(self, scope: Scope) -> Scope:
         """The names as they are now, whatever happens to a state later."""
@@ -218,14 +233,20 @@ class _Elaborator(Translator):
                 raise self.fail(item, f"this defines `{name}`, so its subscripts must be distinct names", mend)
             names.append(item.id)
         with self.indices(names, scope) as (formals, inner):
-            body = self.number(value, inner)
+            body = self.operand(value, inner)
 
-        def read(actuals: Sequence[Expr]) -> Expr:
-            result = self.substitute(body, formals, actuals)
-            self.labels.setdefault(result, name)
+        def read(actuals: Sequence[Expr]) -> Number:
+            result = mapped(partial(self.substitutions.apply, changes=dict(zip(formals, actuals, strict=True))), body)
+            if isinstance(result, Expr):
+                self.labels.setdefault(result, name)
             return result
 
-        scope[name] = Indexed(tuple(self.spans.get(formal) for formal in formals), read)
+        spans = [self.spans.get(formal) for formal in formals]
+        extents = [
+            span and self.offsets.range_of(formal, span, [], [self.settle(body, floats=True)])
+            for formal, span in zip(formals, spans, strict=True)
+        ]
+        scope[name] = Indexed(tuple(extents), read)
 
     def store(self, line: ast.stmt, targets: list[ast.Subscript], value: ast.expr, block: _Block) -> None:
         names = [self.source.quote(target.value) for target in targets]
@@ -239,29 +260,50 @@ class _Elaborator(Translator):
             bound = dict(zip(spelt, indices, strict=True))
             places = [self.place(target, name, scope) for name, target in zip(names, targets, strict=True)]
             values = self.stored_values(line, targets, value, scope)
-            tests = [(truth(self.number(test, at.new_child(scope.maps[0]))), want) for test, want, at in block.guards]
-        guard = all_of(test if want else ~test for test, want in tests)
+            tests = [(self.outcome(test, scope), wanted) for test, wanted in block.guards]
+        guard = all_of(test if wanted else ~test for test, wanted in tests)
+        if len(targets) == 2 and names[1] not in self.variant.absent:
+            base = self.log_sums[values[0]][1]
+            if base in self.bases and host.is_host(base):
+                when = comprehensions.scalar_tests(guard)
+                self.require(~equal(base, 1), when, self.bases[base], "{} != 1", "there is no log-sum-exp in base 1")
         spans = self.spans | places[-1][1] | places[0][1]
         for name, target, own, (at, bare), result in zip(names, targets, mentioned, places, values, strict=True):
             if rangeless := [word for word in own if bound[word] not in spans]:
                 word = max(rangeless, key=len)  # a long name is more likely a misspelt value than an index
-                mend = suggest(word, block.scope, "Use it alone as a subscript of some tensor.")
+                integers = [name for name, one in block.scope.items() if isinstance(one, Expr) and one.dtype == "i32"]
+                mend = suggest(word, integers if len(word) > 1 else [], "Use it alone as a subscript of some tensor.")
                 raise self.fail(own[word], f"the range of `{word}` is not known", mend)
-            domain = {bound[word]: bare.get(bound[word], spans[bound[word]]) for word in own}
+            domain = {
+                one: bare.get(one) or self.offsets.range_of(one, spans[one], at, [result, guard])
+                for one in (bound[word] for word in own)
+            }
             for word in spelt:
                 if word not in own and bound[word] in result.free | guard.free:
                     raise self.fail(target, f"this value varies with `{word}`", f"Add `{word}` to its subscripts.")
             # The index that runs along memory goes last.
             order = {one: axis for axis, subscript in enumerate(at) for one in subscript.free}
             domain = dict(sorted(domain.items(), key=lambda item: order.get(item[0], -1)))
-            tensor, dtype = self.targets[name]
-            if tensor.role == "state":
-                at, domain = self.whole_state(target, tensor, at, domain)
-                result, guard = select(guard, widen(_stored(result, dtype)), tensor.read(at)), const(True)
-                tensor = self.new_version(name, tensor, block.scope)
-            result = convert(_stored(result, dtype), tensor.dtype)
-            if result is not node("load", tensor.dtype, at, tensor) or self.written(tensor, block):
-                block.body.append(Store(tensor, at, result, domain, guard, self.source.quote(line)))
+            self.emit(line, target, Store(self.targets[name][0], at, result, domain, guard), block)
+
+    def outcome(self, test: _Test, scope: Scope) -> Expr:
+        """A test at the indices of a store, which are the innermost names of `scope`."""
+        indices = scope.maps[0]
+        return self.once(
+            (test, *indices.items()), lambda: truth(self.number(test.syntax, test.scope.new_child(indices)))
+        )
+
+    def emit(self, line: ast.stmt, target: ast.Subscript, store: Store, block: _Block) -> None:
+        """Converts the value. An update of a state goes to a new version, and keeps the old where its guard fails."""
+        name = self.source.quote(target.value)
+        tensor, at, value, domain, guard = store.tensor, store.subscripts, store.value, store.domain, store.guard
+        dtype = self.targets[name][1]
+        if tensor.role == "state":
+            at, domain = self.whole_state(target, tensor, at, domain)
+            value, guard = select(guard, widen(_stored(value, dtype)), tensor.read(at)), const(True)
+            tensor = self.new_version(name, tensor, block.scope)
+        value = convert(_stored(value, dtype), tensor.dtype)
+        block.body.append(Store(tensor, at, value, domain, guard, self.source.quote(line)))
 
     def place(self, target: ast.Subscript, name: str, scope: Scope) -> tuple[tuple[Expr, ...], Domain]:
         """A store's subscripts, and the dimension that each index among them first subscripts bare."""
@@ -282,26 +324,27 @@ class _Elaborator(Translator):
         for subscript, (spare, extent) in zip(at, whole_domain(state).items(), strict=True):
             single = subscript is const(0) and extent is const(1)
             if not single and (domain.get(subscript) is not extent or subscript in whole):
-                raise self.fail(target, "a state is updated all at once", "Give each axis a new index of its own.")
+                mend = "Give each axis a new index of its own, and pick elements with an `if`."
+                raise self.fail(target, "a state is updated all at once", mend)
             whole[spare if single else subscript] = extent
         return tuple(whole), whole
-
-    def written(self, tensor: Tensor, block: _Block) -> bool:
-        """Whether a copy of `tensor` onto itself could undo an earlier store."""
-        return bool(self.live) or any(store.tensor is tensor for store in stores_in(block.body))
 
     def stored_values(self, line: ast.stmt, targets: list[ast.Subscript], value: ast.expr, scope: Scope) -> list[Expr]:
         if len(targets) == 2:
             mean = None if isinstance(value, ast.Tuple) else self.number(value, scope)
             if mean is None or mean not in self.log_sums:
                 raise self.fail(value, "only `attend` gives two values", "Write one store a line.")
-            return [mean, self.log_sums[mean]]
+            return [mean, self.log_sums[mean][0]]
+        name = self.source.quote(targets[0].value)
+        tensor, dtype = self.targets[name]
         if isinstance(line, ast.AugAssign):
-            if self.targets[self.source.quote(targets[0].value)][0].role != "state":
-                mend = "Write `y[...] = y[...] + ...` for an `inout`; to add many values, use `sum`."
+            if tensor.role != "state":
+                readable = self.spec.parameters[name].kind == "inout"
+                mend = f"Write `{name}[...] = {name}[...] + ...`" if readable else "Store the whole value with `=`"
+                mend += "; to add many values, use `sum`."
                 raise self.fail(line, "`+=`, `-=` and `*=` update a state only", mend)
-            return [BINARY[type(line.op)](self.number(targets[0], scope), self.number(value, scope))]
-        return [self.number(value, scope)]
+            return [BINARY[type(line.op)](*self.numbers([targets[0], value], scope))]
+        return [self.number(value, scope, dtype in FLOATS)]
 
     def declare_state(self, name: str, form: ast.Subscript, block: _Block) -> None:
         dtype = self.value(form.value, block.scope)

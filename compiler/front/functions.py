@@ -30,12 +30,12 @@ def cast(value: Expr, dtype: str) -> Expr:
     return apply("round32", rounded) if dtype == "f32" and rounded.op != "load" else rounded
 
 
-def _floor_divide(a: Expr, b: Expr) -> Expr:
-    return apply("floor", apply("div", a, b)) if {a.dtype, b.dtype} & {*FLOATS} else a // b
-
-
-def _modulo(a: Expr, b: Expr) -> Expr:
-    return a - _floor_divide(a, b) * b if {a.dtype, b.dtype} & {*FLOATS} else a % b
+def _divide(op: str, a: Expr, b: Expr) -> Expr:
+    """`//` or `%`. These magnify a rounding, so the reference too takes f32 operands as a device holds them."""
+    types = {a.dtype, b.dtype}
+    if "f32" in types and "f64" not in types and not a.op == b.op == "const":
+        a, b = cast(a, "f32"), cast(b, "f32")
+    return apply(op, a, b)
 
 
 def _shift(op: str, a: Expr, count: Expr) -> Expr:
@@ -72,8 +72,8 @@ BINARY: dict[type[ast.AST], Callable[[Expr, Expr], Expr]] = {
     ast.Sub: partial(apply, "sub"),
     ast.Mult: partial(apply, "mul"),
     ast.Div: partial(apply, "div"),
-    ast.FloorDiv: _floor_divide,
-    ast.Mod: _modulo,
+    ast.FloorDiv: partial(_divide, "floordiv"),
+    ast.Mod: partial(_divide, "mod"),
     ast.Pow: _power,
     ast.LShift: partial(_shift, "shl"),
     ast.RShift: partial(_shift, "shr"),

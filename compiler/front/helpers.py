@@ -4,8 +4,9 @@ import ast
 from collections.abc import Sequence
 
 from deg.compiler.front.functions import BINARY
-from deg.compiler.front.source import suggest
-from deg.compiler.front.translate import Helper, Scope, Translator, builtin_scope, without_docstring
+from deg.compiler.front.source import mend_for, suggest
+from deg.compiler.front.translate import Translator, without_docstring
+from deg.compiler.front.values import Helper, Scope, builtin_scope
 from deg.compiler.ir.expr import const
 
 _ALLOWED = (
@@ -45,7 +46,8 @@ def helper_of(translator: Translator, function: ast.FunctionDef, scope: Scope) -
                 continue
             case ast.Return(ast.expr()) if line is body[-1]:
                 continue
-        raise fail(line, "a helper is constants and then one `return`", "Write `def f(a, b): return ...`.")
+        mend = "Write `return a if c else b`." if isinstance(line, ast.If) else "Write `def f(a, b): return ...`."
+        raise fail(line, "a helper is constants and then one `return`", mend)
     parents = [one for root in (*body, *arguments.defaults) for one in ast.walk(root)]
     parts = [(parent, child) for parent in parents for child in ast.iter_child_nodes(parent)]
     parts += [(function, default) for default in arguments.defaults]
@@ -54,7 +56,7 @@ def helper_of(translator: Translator, function: ast.FunctionDef, scope: Scope) -
         literal = getattr(child, "value", 0) if isinstance(child, ast.Constant) else 0
         if not isinstance(child, _ALLOWED) or not isinstance(literal, int | float):
             where = next(one for one in (child, parent, function) if hasattr(one, "lineno"))
-            raise fail(where, "this kind of expression is not in the language", "docs/language.md lists what is.")
+            raise fail(where, "this kind of expression is not in the language", mend_for(where))
         if isinstance(child, ast.Name) and child.id not in local and child.id not in scope:
             raise fail(child, f"`{child.id}` is not defined", suggest(child.id, [*local, *scope], "Pass it in."))
     return Helper(function, scope)

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from deg.compiler.front.cases import read_case, scalar_values
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.front.helpers import define_shared
 from deg.compiler.front.signature import read_signature
-from deg.compiler.front.source import Source, suggest
+from deg.compiler.front.source import Source, suggest, unreadable
 from deg.compiler.front.spec import Case, Spec
-from deg.compiler.front.translate import Scope, Translator, without_docstring
+from deg.compiler.front.translate import Translator, without_docstring
+from deg.compiler.front.values import Scope
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import deep_recursion, walk
 from deg.compiler.ir.program import Loop, Program, Variant, expressions_of, stores_in
@@ -21,12 +23,15 @@ from deg.compiler.ir.program import Loop, Program, Variant, expressions_of, stor
 
 def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
     """The kernels in these files, and in the `.deg` files of these folders."""
-    files: dict[Path, Path] = {}
+    files: dict[str, Path] = {}
     for path in paths:
-        found = sorted(one for one in path.glob("*.deg") if not one.name.startswith(".")) if path.is_dir() else [path]
+        try:
+            found = sorted(one for one in path.iterdir() if _is_spec(one)) if path.is_dir() else [path]
+            files |= {os.path.realpath(one): one for one in found}
+        except (OSError, ValueError) as error:
+            raise unreadable(path, error) from None
         if not found:
             raise SpecError(f"{path}: this folder holds no .deg file")
-        files |= {one.resolve(): one for one in found}
     specs: dict[str, Spec] = {}
     for file in files.values():
         for name, spec in parse(Source.read(file)).items():
@@ -35,6 +40,10 @@ def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
                 raise spec.source.error(spec.syntax, what, "Rename one of them.")
             specs[name] = spec
     return specs
+
+
+def _is_spec(path: Path) -> bool:
+    return path.suffix == ".deg" and not path.name.startswith(".")
 
 
 def parse(source: Source) -> dict[str, Spec]:

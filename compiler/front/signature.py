@@ -6,7 +6,8 @@ import dataclasses
 from deg.compiler.dtypes import FLOATS, NAMED_TYPES, SCALAR_TYPES, TENSOR_TYPES
 from deg.compiler.front.source import Source, suggest
 from deg.compiler.front.spec import Parameter, Spec
-from deg.compiler.front.translate import Scope, Translator, Type, items_of
+from deg.compiler.front.translate import Translator, items_of
+from deg.compiler.front.values import Scope, Type
 from deg.compiler.ir import host
 from deg.compiler.ir.algebra import convert
 from deg.compiler.ir.expr import Expr, node, size
@@ -33,7 +34,7 @@ class _Signature(Translator):
         if odd := next(
             filter(None, [*arguments.posonlyargs, arguments.vararg, arguments.kwarg, function.returns]), None
         ):
-            raise self.fail(odd, "a kernel has named parameters and returns nothing", _FORMS)
+            raise self.fail(odd, "a kernel has named parameters and returns nothing", "Remove this.")
         every = [*arguments.args, *arguments.kwonlyargs]
         for argument in every:
             if argument.arg in self.annotations or argument.arg == "backend":
@@ -76,7 +77,9 @@ class _Signature(Translator):
             case None:
                 raise self.fail(argument, f"`{name}` has no type", _FORMS)
             case ast.Name(word) | ast.Call(ast.Name(word)) if word not in ("out", "inout", *NAMED_TYPES):
-                mend = suggest(word, ["out", "inout", "dtype", *SCALAR_TYPES], _FORMS)
+                meant = {"float": "f32", "int": "i32"}.get(word)
+                kinds = ["out", "inout", "dtype", *SCALAR_TYPES]
+                mend = f"Did you mean `{meant}`?" if meant else suggest(word, kinds, _FORMS)
                 raise self.fail(argument.annotation, f"`{word}` is not a kind of parameter", mend)
         raise self.fail(argument.annotation, "this is not a kind of parameter", _FORMS)
 
@@ -129,7 +132,8 @@ class _Signature(Translator):
         if parameter.kind in ("in", "scalar"):
             if text == "None":
                 raise self.fail(syntax, "an absent input reads as a constant", "Give the constant, as in `= 0`.")
-            default = self.number(syntax, self.scope)
+            floats = parameter.type in FLOATS or parameter.type not in TENSOR_TYPES
+            default = self.number(syntax, self.scope, floats)
             later = [leaf for leaf in host.inputs([default]) if leaf.op == "scalar" and leaf.attr not in earlier]
             if later or not host.is_host(default):
                 raise self.fail(syntax, "this cannot be a default", "Use numbers, dimensions and earlier scalars.")

@@ -33,8 +33,8 @@ class Source:
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise SpecError(f"{path}:{line}:1: the file is not UTF-8 text\nSave it as UTF-8.") from None
-        except OSError as error:
-            raise SpecError(f"{path}: cannot be read: {error.strerror}") from None
+        except (OSError, ValueError) as error:
+            raise unreadable(path, error) from None
 
     @cached_property
     def lines(self) -> list[str]:
@@ -101,6 +101,29 @@ class Source:
         lines[-1] = lines[-1][: where.end_col_offset]
         lines[0] = lines[0][where.col_offset :]
         return " ".join(b" ".join(lines).decode().split())
+
+
+def unreadable(path: Path, error: OSError | ValueError) -> SpecError:
+    """Python itself refuses some paths, such as one that holds a NUL, with a ValueError."""
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(path))
+    shown = shown if len(shown) <= 300 else f"{shown[:150]}...{shown[-150:]}"
+    return SpecError(f"{shown}: cannot be read: {error.strerror if isinstance(error, OSError) else error}")
+
+
+def mend_for(syntax: ast.AST) -> str:
+    """For Python that is not in the language."""
+    match syntax:
+        case ast.Return():
+            return "A kernel returns its outputs. Store to one: `y[...] = ...`."
+        case ast.While():
+            return "Write `for t in L:`, with an `if` for the steps that are wanted."
+        case ast.stmt():
+            return "A body holds constants, asserts, definitions, stores, `if`, states and `for`."
+        case ast.Attribute():
+            return "Nothing has attributes. Use the dimensions by name, and swap subscripts to transpose."
+        case ast.UnaryOp(ast.Invert()):
+            return "Write `x ^ -1` for an integer, or `not x` for a truth value."
+    return "Use numbers, subscripts, operators, functions and reductions; docs/language.md lists them."
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

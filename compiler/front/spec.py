@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deg.compiler.front.source import Source
-from deg.compiler.front.translate import Scope
+from deg.compiler.front.values import Scope
 from deg.compiler.ir.expr import Expr
 
 

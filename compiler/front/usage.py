@@ -4,9 +4,9 @@ import ast
 from collections.abc import Container, Sequence
 
 from deg.compiler.dtypes import FLOATS
-from deg.compiler.front.translate import Builtin, Helper, Indexed, Scope, Type
-from deg.compiler.ir.expr import Expr, const
-from deg.compiler.ir.program import Loop, Statement, Store, Tensor, loads_in, stores_in
+from deg.compiler.front.values import Builtin, Helper, Indexed, Large, Scope, Type
+from deg.compiler.ir.expr import Expr, const, node
+from deg.compiler.ir.program import Loop, Statement, Store, Tensor, expressions_of, loads_in, stores_in
 
 
 def assigned(lines: list[ast.stmt], names: Container[str] | None) -> list[ast.Subscript]:
@@ -24,7 +24,7 @@ def new_names(syntax: ast.AST, scope: Scope) -> dict[str, ast.Name]:
     """The indices that a store's subscripts introduce, from the left."""
     match syntax:
         case ast.Name(name):
-            return {} if isinstance(scope.get(name), Expr | Type) else {name: syntax}
+            return {} if isinstance(scope.get(name), Expr | Large | Type) else {name: syntax}
         case ast.Subscript(_, inside):
             children: list[ast.AST] = [inside]
         case ast.Call(callee, arguments, keywords):
@@ -47,13 +47,16 @@ def needed(body: Sequence[Statement], dropped: set[Tensor]) -> tuple[Statement, 
     writers: dict[Tensor, list[Store]] = {}
     for store in stores_in(body):
         writers.setdefault(store.tensor, []).append(store)
-    pending = [tensor for tensor in writers if tensor.is_argument and tensor not in dropped]
-    live = set(pending)
+    live = {tensor for tensor in writers if tensor.is_argument and tensor not in dropped}
+    pending = expressions_of(store for tensor in live for store in writers[tensor])
+    seen: set[Expr] = set()
     while pending:
-        for load in loads_in(part for store in writers.get(pending.pop(), []) for part in store.expressions):
-            if load.attr not in live:
-                live.add(load.attr)
-                pending.append(load.attr)
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += value.args
+            if value.op == "load" and value.attr not in live:
+                live.add(value.attr)
+                pending += expressions_of(writers.get(value.attr, []))
 
     def keep(statements: Sequence[Statement]) -> tuple[Statement, ...]:
         kept: list[Statement] = []
@@ -65,6 +68,21 @@ def needed(body: Sequence[Statement], dropped: set[Tensor]) -> tuple[Statement, 
         return tuple(kept)
 
     return keep(body)
+
+
+def without_idle_copies(body: Sequence[Statement]) -> list[Statement]:
+    """Drops each copy of a tensor onto itself, unless it could undo an earlier store."""
+    kept: list[Statement] = []
+    written: set[Tensor] = set()
+    for one in body:
+        if (
+            isinstance(one, Loop)
+            or one.tensor in written
+            or one.value is not node("load", one.tensor.dtype, one.subscripts, one.tensor)
+        ):
+            kept.append(one)
+            written.update(store.tensor for store in stores_in([one]))
+    return kept
 
 
 def gathered_rows(body: Sequence[Statement], reused: set[str | None]) -> frozenset[Expr]:

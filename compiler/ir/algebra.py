@@ -13,7 +13,7 @@ import numpy as np
 
 from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
 from deg.compiler.ir import operations
-from deg.compiler.ir.expr import BINDERS, NOTHING, Expr, Operand, const, fresh_index, node, static
+from deg.compiler.ir.expr import BINDERS, NOTHING, Expr, Operand, const, fresh_index, node, static, walk
 
 Terms = dict[Expr, int]
 
@@ -170,9 +170,10 @@ def product(factors: Iterable[Operand]) -> Expr:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    if condition.op == "and" and condition.dtype == "bool":
-        return [*conjuncts(condition.args[0]), *conjuncts(condition.args[1])]
-    return [condition]
+    def joins(one: Expr) -> bool:
+        return one.op == "and" and one.dtype == "bool"
+
+    return [one for one in walk([condition], joins) if not joins(one)] if joins(condition) else [condition]
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

@@ -15,7 +15,7 @@ Besides the elementwise operations of `operations`, `op` is one of:
     load      attr: the Tensor; args: the subscripts
     reduce    attr: (sum, max or min; the index); args: low, high, body
     segment   attr: ("attend", the index); args: low, high, score, value
-    attend    attr: "value" or "lse"; args: the base, then the segments
+    attend    attr: "value" or "lse"; args: log2 of the base, then the segments
 
   in the tile IR (`tile`):
     group     the number of this workgroup

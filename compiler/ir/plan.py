@@ -24,7 +24,10 @@ from deg.compiler.target import Target
 
 @dataclass(frozen=True, eq=False)
 class Branch:
-    """Runs the steps of the first choice whose guard holds. The last guard always does, and all give the same bits."""
+    """Runs the steps of the first choice whose guard holds. The last guard always does.
+
+    Choices by a run-time size all give the same bits.
+    """
 
     choices: tuple[tuple[Expr, tuple[Step, ...]], ...]
 

@@ -33,22 +33,23 @@ def segment(bound: Expr, low: Expr, high: Expr, score: Expr, value: Expr) -> Exp
     return node("segment", value.dtype, (low, high, score, value), ("attend", bound))
 
 
-def attend(base: Expr, segments: Sequence[Expr]) -> Expr:
-    return node("attend", segments[0].dtype, (base, *segments), "value")
+def attend(log2_base: Expr, segments: Sequence[Expr]) -> Expr:
+    """A score's weight is `2 ** (score * log2_base)`, where `log2_base` is positive."""
+    return node("attend", segments[0].dtype, (log2_base, *segments), "value")
 
 
 def log_sum_exp(attention: Expr) -> Expr:
     """The log-sum-exp of an attend's scores."""
-    base, *segments = attention.args
+    log2_base, *segments = attention.args
     bare = [node("segment", part.dtype, (*part.args[:3], const(0, part.dtype)), part.attr) for part in segments]
-    return node("attend", attention.dtype, (base, *bare), "lse")
+    return node("attend", attention.dtype, (log2_base, *bare), "lse")
 
 
 Clause = tuple[Expr, Expr, Expr]
 """An index, and the low and high end of its range."""
 
 
-def softmax_mean(base: Expr, parts: Sequence[tuple[Sequence[Clause], Expr, Expr]]) -> tuple[Expr, Expr]:
+def softmax_mean(log2_base: Expr, parts: Sequence[tuple[Sequence[Clause], Expr, Expr]]) -> tuple[Expr, Expr]:
     """An attend and its log-sum-exp as plain reductions. A part is the clauses, score and value of a segment."""
 
     def over_all(kind: str, bodies: Iterable[Expr]) -> Expr:
@@ -59,7 +60,6 @@ def softmax_mean(base: Expr, parts: Sequence[tuple[Sequence[Clause], Expr, Expr]
             total = combine(kind, total, body)
         return total
 
-    log2_base = apply("log2", base)
     top = over_all("max", [score for _, score, _ in parts])
     present = [score > -math.inf for _, score, _ in parts]
     weights = [apply("exp2", (score - top) * log2_base) for _, score, _ in parts]

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from deg.compiler.dtypes import I32_MAX, I32_MIN
 from deg.compiler.ir import reductions
-from deg.compiler.ir.algebra import apply, ceil_div, convert, equal, maximum, minimum, select
+from deg.compiler.ir.algebra import ceil_div, convert, equal, maximum, minimum, select
 from deg.compiler.ir.bounds import host_limit, never_negative
 from deg.compiler.ir.expr import Expr, const, node, static
 from deg.compiler.ir.facts import LARGEST_SIZE
@@ -47,7 +47,7 @@ class Queries:
         self.scope = {one: placed[one] for one in attention.rows} | along
         self.at = [placed[one].value for one in attention.rows]
         self.column, self.first_column = first + self.columns.lane, equal(chunk, 0)
-        self.log2_base = apply("log2", code.value(attention.node.args[0], self.scope))
+        self.log2_base = code.value(attention.node.args[0], self.scope)
         self.groups = slots * tiles * extent_of(outer) * chunks
 
     def empty_state(self, prefix: str = "") -> State:

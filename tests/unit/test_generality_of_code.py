@@ -10,7 +10,7 @@ from support import HOPPER, ROOT, library, parse_text
 from deg.backends.code import plan_for, shader_for, triton_for
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.elaborate import elaborate
-from deg.compiler.front.translate import builtin_scope
+from deg.compiler.front.values import builtin_scope
 from deg.compiler.ir import host
 from deg.compiler.target import Target
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, SPECS, parse_text
 
+import deg
 from deg import SpecError
 from deg.backends.code import plan_for, shader_for, triton_for
 from deg.compiler.errors import UnsupportedError
@@ -24,6 +25,7 @@ PINNED = [
     entry.split("\n-----\n")
     for entry in Path(__file__).with_name("spec_errors.txt").read_text("utf-8").split("=====\n")
 ]
+"""Each is a spec, its error, and the change that following the hint makes."""
 HEAD = "@kernel\ndef f(x: f32[N], *, y: out(f32[N])):\n"
 
 
@@ -33,9 +35,13 @@ def error_of(text):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(("text", "message"), PINNED, ids=[message.split("\n")[0][9:] for _, message in PINNED])
-def test_the_text_of_an_error(text, message):
-    assert error_of(text) == message.removesuffix("\n")
+@pytest.mark.parametrize(("text", "message", "mend"), PINNED, ids=[entry[1].split("\n")[0][9:] for entry in PINNED])
+def test_the_text_of_an_error_and_that_its_hint_mends_the_spec(text, message, mend):
+    assert error_of(text) == message
+    old, new = mend.removesuffix("\n").replace("\\n", "\n").split(" ==> ")
+    if meant := re.search(r"Did you mean `(\w+)`", message):
+        assert meant[1] in re.findall(r"\w+", new)
+    assert parse_text(text.replace(old, new, 1))
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -84,6 +90,17 @@ def test_missing_files_and_kernels_in_two_files(tmp_path):
         load_specs([tmp_path])
 
 
+@pytest.mark.parametrize(
+    "name", ["a" * 5000, "a/" * 5000, "a\0.deg", "\ud800.deg", "loop"], ids=lambda name: ascii(name[:4])
+)
+def test_a_path_that_the_system_refuses(name, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(SpecError, match="cannot be read: ") as caught:
+        deg.load(tmp_path / name)
+    assert str(caught.value).isprintable()
+    assert len(str(caught.value)) < 500
+
+
 def test_a_spec_is_never_executed(tmp_path):
     call = f"open({str(tmp_path / 'made')!r}, 'w')"
     for text in (
@@ -110,7 +127,7 @@ def test_deep_and_long_expressions_within_the_limits():
 
 
 def test_inlining_is_limited():
-    doubling = "".join(f"def h{level + 1}(a):\n    return h{level}(a + 1) * h{level}(a)\n" for level in range(60))
+    doubling = "".join(f"def h{level + 1}(a):\n    return h{level}(a + 1) * h{level}(2 * a)\n" for level in range(60))
     assert "more than 100,000 nodes" in error_of(f"def h0(a):\n    return a\n{doubling}{HEAD}    y[n] = h60(x[n])")
     doubling = "".join(f"    d{level + 1}[n] = d{level}[2 * n] + d{level}[2 * n + 1]\n" for level in range(60))
     assert "more than 100,000 nodes" in error_of(f"{HEAD}    d0[n] = x[n % N]\n{doubling}    y[n] = d60[n]")

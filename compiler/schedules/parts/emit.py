@@ -14,6 +14,7 @@ from deg.compiler.ir.algebra import all_of, apply, conjuncts, convert, maximum, 
 from deg.compiler.ir.bounds import capacity, never_negative
 from deg.compiler.ir.builder import Builder
 from deg.compiler.ir.cleanup import drop_dead_code, hoist_invariant_loads
+from deg.compiler.ir.expansion import expand_operations
 from deg.compiler.ir.expr import Expr, const, node, size, static, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.operations import UNARY_FLOAT
@@ -100,7 +101,7 @@ class Emitter(Builder):
             options or tile.Options(),
             (*notes,),
         )
-        return run_passes(checked(made, schedule), [hoist_invariant_loads, drop_dead_code])
+        return run_passes(checked(made, schedule), [hoist_invariant_loads, drop_dead_code, expand_operations])
 
     def remember(self, value: Expr, scope: Scope, result: Expr) -> Expr:
         self.known[value, *[scope[one] for one in value.free]] = result, self.blocks[-1]
@@ -140,8 +141,6 @@ class Emitter(Builder):
             if fetch.op == "fetch" and {*axes_of(wanted)} < {*axes_of(fetch)}:  # a mask is cheaper than a select
                 masked = node("fetch", fetch.dtype, (fetch.args[0], all_of([fetch.args[1], wanted])), fetch.attr)
                 return convert(self.named(fetch.attr.name, masked), value.dtype)
-        if value.dtype == "f64" and value.op in (*UNARY_FLOAT, "pow") and value.op != "sqrt":
-            return convert(apply(value.op, *[convert(arg, "f32") for arg in args]), "f64")  # GLSL has no others in f64
         return rebuild(value, args)
 
     def branch(self, choice: Expr, scope: Scope) -> Expr | None:

@@ -88,8 +88,10 @@ def swiglu(a):
 
 
 def linear_int4(a):
-    values = torch.stack([a.wq % 16, a.wq // 16], -1).reshape(*a.scales.shape, -1)
-    return {"y": F.linear(a.x, a.rounded((values - 8) * a.scales[..., None], "x").flatten(1))}
+    width = a.x.shape[-1]
+    values = torch.stack([a.wq % 16, a.wq // 16], -1).flatten(1)[:, :width]
+    scales = a.scales.repeat_interleave(a.get("group", width // a.scales.shape[1]), 1)[:, :width]
+    return {"y": F.linear(a.x, a.rounded((values - 8) * scales, "x"))}
 
 
 def embedding(a):
@@ -253,7 +255,9 @@ def _mix(x):
 
 def sample(a):
     bits = _mix(_mix(_mix(a.seed) + a.pos)[:, None] ^ torch.arange(a.logits.shape[1]))
-    gumbel = -(-((bits % 2**23).double().add(0.5) / 2**23).log()).log()
+    fraction = (_mix(_mix(a.pos ^ 1540483477) + a.seed) % 2**23).double().add(0.5) / 2**23
+    gap = ((2**23 - 1 - bits % 2**23) * 256 + (bits >> 23) % 256 + fraction[:, None]) / 2**31
+    gumbel = -(-(-gap).log1p()).log()
     return {"token": (a.logits + a.temperature[:, None] * gumbel).argmax(-1)}
 
 

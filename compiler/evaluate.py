@@ -11,28 +11,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir import host, operations, reductions
-from deg.compiler.ir.algebra import replace
-from deg.compiler.ir.expr import Expr, const, deep_recursion
-from deg.compiler.ir.program import (
-    Loop,
-    Program,
-    Statement,
-    Store,
-    Tensor,
-    expressions_of,
-    loads_in,
-    map_body,
-    stores_in,
-)
+from deg.compiler.ir.expr import Expr, deep_recursion
+from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, expressions_of, loads_in, stores_in
 
 _BLOCK = 2**20  # the elements of a reduction that are evaluated at once
 _KEPT_BYTES = 2**28  # of values that are kept for other reductions and stores
@@ -42,19 +30,19 @@ _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 def run(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
     """Fills the outputs among `arrays`, which holds each of `program.tensors` in its shape there."""
-    rounded = {one: const(host.evaluate(one, values), one.dtype) for one in program.roundings}
-    with deep_recursion():
-        body = map_body(program.body, partial(replace, changes=rounded, memo={})) if rounded else program.body
-    run_statements(body, arrays, values)
+    run_statements(program.body, arrays, values, program.roundings)
 
 
-def run_statements(body: Iterable[Statement], arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
+def run_statements(
+    body: Iterable[Statement], arrays: Mapping[str, np.ndarray], values: host.Values, on_host: Container[Expr] = ()
+) -> None:
+    """The expressions `on_host` are evaluated as a shape is."""
     body = list(body)
     roots = expressions_of(stores_in(body))
     read = {load.attr for load in loads_in(roots)}
     on_entry = {tensor: arrays[tensor.name].copy() for tensor in read if tensor.role == "inout"}
     with deep_recursion(), np.errstate(all="ignore"):
-        _Machine(dict(arrays), on_entry, values, *_survey(roots)).run(body, {})
+        _Machine(dict(arrays), on_entry, values, on_host, roots).run(body, {})
 
 
 def _survey(roots: list[Expr]) -> tuple[set[Expr], dict[Expr, Expr]]:
@@ -133,10 +121,11 @@ class _Machine:
         arrays: dict[str, np.ndarray],
         on_entry: dict[Tensor, np.ndarray],
         values: host.Values,
-        shared: set[Expr],
-        expanded: dict[Expr, Expr],
+        on_host: Container[Expr],
+        roots: list[Expr],
     ) -> None:
-        self.arrays, self.on_entry, self.values, self.shared, self.expanded = arrays, on_entry, values, shared, expanded
+        self.arrays, self.on_entry, self.values, self.on_host = arrays, on_entry, values, on_host
+        self.shared, self.expanded = _survey(roots)
         self.numbers = itertools.count(0, -1)  # so that a reduction's axis tends to come first
         self.kept = _Kept()
         self.read: set[Tensor] = set()
@@ -207,6 +196,8 @@ class _Machine:
 
     def compute(self, node: Expr, frame: _Frame) -> _Value:
         held = operations.held_as(node.dtype)
+        if node in self.on_host:
+            return _Value(held(host.evaluate(node, self.values)))
         match node.op:
             case "const":
                 return _Value(held(node.attr))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from deg.compiler.ir.algebra import Rewriter, replace
+from deg.compiler.ir.expansion import expand_operations
 from deg.compiler.ir.expr import const, deep_recursion, size
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, map_body, stores_in, tensors_read
@@ -140,4 +141,5 @@ class _Planner:
                 for kernel in (kernel for kernel in packing.fit(step, self.context) if kernel.body):
                     if roundings := self.context.program.roundings:
                         kernel = kernel.rewritten(Rewriter.replacing(roundings))
+                    kernel = run_passes(kernel, [expand_operations])
                     yield dataclasses.replace(kernel, name=f"{kernel.name}_{kernel.schedule}{next(self.numbers)}")

@@ -223,6 +223,8 @@ class _Elaborator(Translator):
             raise self.fail(where, f"`{name}` is a tensor", f"Store to its elements: `{name}[...] = ...`.")
         if any(name in names for names in scope.maps[: -len(self.spec.shared.maps)]):
             raise self.fail(where, f"`{name}` is already defined", "Choose another name.")
+        if name in self.spec.shared:  # to the kernel's own helpers, it now means something else
+            self.translated.clear()
 
     def define(self, name: str, target: ast.Subscript, value: ast.expr, scope: Scope) -> None:
         self.claim(target.value, name, scope)

@@ -60,7 +60,7 @@ class Translator:
         """The indices in scope, those hidden behind a helper's arguments included."""
         self._inlining: list[ast.FunctionDef] = []
         self.substitutions = Substitutions()
-        self._translated: dict[Hashable, tuple[Any, dict[Expr, Expr]]] = {}
+        self.translated: dict[Hashable, tuple[Any, dict[Expr, Expr]]] = {}
         self._nodes = 0
 
     @contextmanager
@@ -75,10 +75,10 @@ class Translator:
     def once(self, key: Hashable, translate: Callable[[], _Result]) -> _Result:
         """What `translate` gave the first time for this key. The ranges that it found are found again."""
         outer = self.spans
-        if key not in self._translated:
+        if key not in self.translated:
             self.spans = {}
-            self._translated[key] = translate(), self.spans
-        result, found = self._translated[key]
+            self.translated[key] = translate(), self.spans
+        result, found = self.translated[key]
         self.spans = found | outer
         return result
 
@@ -151,26 +151,28 @@ class Translator:
             case ast.Compare(_, ops) if all(type(op) in BINARY for op in ops):
                 return self._compare(syntax, scope)
             case ast.IfExp(test, body, orelse):
-                return self._choose(
-                    truth(self.number(test, scope)), self.operand(body, scope), self.operand(orelse, scope)
-                )
+                choose = partial(select, truth(self.number(test, scope)))
+                return self._both_ways(choose, self.operand(body, scope), self.operand(orelse, scope))
             case ast.Subscript():
                 return self._subscript(syntax, scope)
             case ast.Call():
                 return self._call(syntax, scope)
         raise self.fail(syntax, "this kind of expression is not in the language", mend_for(syntax))
 
-    def _choose(self, test: Expr, a: Number, b: Number) -> Number:
+    def _both_ways(self, combine: Callable[[Expr, Expr], Expr], a: Number, b: Number) -> Number:
+        """Until a large literal meets a float or an integer, it is followed as both."""
         large = [side for side in (a, b) if isinstance(side, Large)]
-        value = select(test, self.settle(a, True), self.settle(b, True))
+        value = combine(self.settle(a, True), self.settle(b, True))
         if not large or _any_float([a, b]):
             return value
         if too_large := [side for side in large if side.bits is None]:
             return Large(value, None, too_large[0].literal)
-        return Large(value, select(test, self.settle(a, False), self.settle(b, False)), large[0].literal)
+        return Large(value, combine(self.settle(a, False), self.settle(b, False)), large[0].literal)
 
-    def _binary(self, syntax: ast.BinOp, scope: Scope) -> Expr:
+    def _binary(self, syntax: ast.BinOp, scope: Scope) -> Number:
         left, right = self.operand(syntax.left, scope), self.operand(syntax.right, scope)
+        if isinstance(syntax.op, ast.Add | ast.Sub | ast.Mult) and _are_large_constants(left, right):
+            return self._both_ways(BINARY[type(syntax.op)], left, right)
         floats = _gives_float(syntax, right)
         a, b = (self.settle(side, floats or _any_float([left, right])) for side in (left, right))
         if isinstance(syntax.op, BITWISE) and _any_float([a, b]):
@@ -356,6 +358,11 @@ def mapped(change: Callable[[Expr], Expr], value: Number) -> Number:
 
 def _any_float(values: Sequence[Number]) -> bool:
     return any(isinstance(value, Expr) and value.dtype in FLOATS for value in values)
+
+
+def _are_large_constants(*values: Number) -> bool:
+    constant = all((one.real if isinstance(one, Large) else one).op == "const" for one in values)
+    return constant and any(isinstance(one, Large) for one in values)
 
 
 def _gives_float(syntax: ast.BinOp, right: Number) -> bool:

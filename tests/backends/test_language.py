@@ -155,6 +155,21 @@ def test_helpers_and_constants(backend, load):
     ]
 
 
+def test_a_helper_of_the_kernel_sees_a_name_that_is_defined_later(load):
+    kernel = load("""
+        STEP = 1
+
+        @kernel
+        def f(*, y: out(i32[2])):
+            def step():
+                return STEP
+            y[0] = step()
+            STEP = 5
+            y[1] = step()
+    """).f
+    assert call(kernel, "reference").tolist() == [1, 5]
+
+
 def test_a_helper_may_return_an_attend_for_two_outputs(backend, load):
     kernel = load("""
         def pooled(scores, values):

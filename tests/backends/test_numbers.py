@@ -22,6 +22,8 @@ WAYS = {
     "x[n] + abs(MINUS)": 9e9,
     "x[n] + (+BIG if n == 0 else 1)": 9e9,
     "x[n] / HUGE": 0.5,
+    "x[n] / (2 * BIG - HUGE + 1)": -1,
+    "0x9E3779B9 * (n + 2)": 2 * 0x9E3779B9 - 2**32,
     "BIG / (n + 2)": 1.5e9,
     "BIG ** LESS": 1 / BIG,
     "BIG": BIG,
@@ -205,3 +207,15 @@ def test_a_floored_quotient_in_a_shape(backend, load):
             y[j] = x[i32(j * step)]
     """).f
     assert call(kernel, backend, ints(*range(10, 19)), 2.5).tolist() == [10, 12, 15]
+
+
+def test_a_floored_quotient_is_one_number_in_a_shape_and_in_the_body(backend, load):
+    kernel = load("""
+        @kernel(dynamic=[N])
+        def f(x: i32[N], step: f32, *, y: out(i32[i32(N * 0.7 // step)])):
+            y[j] = i32(N * 0.7 // step)
+    """).f
+    for count in (10, 30, 90):
+        y = call(kernel, backend, ints(*range(count)), 7)
+        assert y.tolist() == [len(y)] * len(y)
+        assert count // 10 - len(y) in (0, 1)

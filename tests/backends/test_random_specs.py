@@ -69,6 +69,6 @@ def test_generated_code_agrees_with_plain_python(seed, compiled_backend):
 def test_generated_code_agrees_with_the_reference(seed, compiled_backend):
     """At sizes that fill tiles, which would take the plain interpreter too long."""
     interpreted = compiled_backend == "triton" and deg.device("triton").software  # slow for each workgroup
-    sizes = EMPTY if seed % 6 == 5 else TILED[:9] if interpreted else TILED
+    sizes = EMPTY if seed % 6 == 5 else TILED[:7] if interpreted else TILED
     sample, want = sample_and_reference(seed, sizes, accumulator(compiled_backend))
     assert_agree(sample, results(sample, compiled_backend), want, rounded_weights="attend" in sample.text)

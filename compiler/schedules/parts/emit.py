@@ -14,7 +14,6 @@ from deg.compiler.ir.algebra import all_of, apply, conjuncts, convert, maximum, 
 from deg.compiler.ir.bounds import capacity, never_negative
 from deg.compiler.ir.builder import Builder
 from deg.compiler.ir.cleanup import drop_dead_code, hoist_invariant_loads
-from deg.compiler.ir.expansion import expand_operations
 from deg.compiler.ir.expr import Expr, const, node, size, static, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.operations import UNARY_FLOAT
@@ -101,7 +100,7 @@ class Emitter(Builder):
             options or tile.Options(),
             (*notes,),
         )
-        return run_passes(checked(made, schedule), [hoist_invariant_loads, drop_dead_code, expand_operations])
+        return run_passes(checked(made, schedule), [hoist_invariant_loads, drop_dead_code])
 
     def remember(self, value: Expr, scope: Scope, result: Expr) -> Expr:
         self.known[value, *[scope[one] for one in value.free]] = result, self.blocks[-1]

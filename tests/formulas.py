@@ -256,7 +256,7 @@ def _mix(x):
 def sample(a):
     bits = _mix(_mix(_mix(a.seed) + a.pos)[:, None] ^ torch.arange(a.logits.shape[1]))
     fraction = (_mix(_mix(a.pos ^ 1540483477) + a.seed) % 2**23).double().add(0.5) / 2**23
-    gap = ((2**23 - 1 - bits % 2**23) * 256 + (bits >> 23) % 256 + fraction[:, None]) / 2**31
+    gap = ((2**23 - 1 - bits % 2**23) * 256 + (bits >> 24) + fraction[:, None]) / 2**31
     gumbel = -(-(-gap).log1p()).log()
     return {"token": (a.logits + a.temperature[:, None] * gumbel).argmax(-1)}
 

@@ -81,7 +81,7 @@ def test_sample_draws_unlikely_tokens_as_often_as_it_should(logit, rarity, backe
     rows, width, generator = 2000, 256, np.random.default_rng(0)
     seeds, unlikely = generator.integers(0, 2**32, rows, np.uint32), generator.integers(1, width, rows, np.uint32)
     gap = generator.integers(0, 2 ** (31 - rarity), rows, np.uint32)
-    bits = (gap >> 8 ^ np.uint32(2**23 - 1)) | (gap & 255) << 23 | generator.integers(0, 2, rows, np.uint32) << 31
+    bits = (gap >> 8 ^ np.uint32(2**23 - 1)) | (gap & 255) << 24 | generator.integers(0, 2, rows, np.uint32) << 23
     places = unhashed(unhashed(bits) ^ unlikely) - hashed(seeds)
     logits = np.full((rows, width), -INF, F32)
     logits[:, 0], logits[np.arange(rows), unlikely] = 0, logit

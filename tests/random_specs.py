@@ -115,7 +115,8 @@ class _Writer(ExpressionWriter):
                 self.guarded(scope, lambda: store(scatters=True), lambda: store(self.chance(0.5)))
             case 2:
                 for _ in range(2):
-                    self.guarded(scope, lambda: store(self.chance(0.3)))
+                    with self.under(f"if {self.condition(scope, 1)} != flag:"):  # never on the indices alone
+                        store(self.chance(0.3))
             case 3:
                 store(scatters=False)
                 store(self.chance(0.7))

@@ -1,11 +1,20 @@
 """Statements run in the order written, and a store touches only what it names."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from calls import assert_same_bits, call, ints, normal
-from support import F32
+from support import F32, library
 
 from deg import checking
+from deg.compiler.front.cases import variant_of
+from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir.program import stores_in
+
+
+def reusing(spec):
+    return frozenset(name for name, parameter in spec.parameters.items() if parameter.reuses)
 
 
 def in_place(kernel, backend, x, *rest):
@@ -178,3 +187,11 @@ def test_the_spare_nibble_of_an_inout_keeps_its_bits(options, backend, load):
     q = np.array([[0xFF, 0xAF], [0x12, 0x34]], np.uint8)
     assert call(kernel, backend, ints([1, 2, 3], [4, 5, 6]), q).tolist() == [[0x21, 0xA3], [0x54, 0x36]]
     assert call(kernel, backend, ints([1, 2, 3, 4], [5, 6, 7, 8]), q).tolist() == [[0x21, 0x43], [0x65, 0x87]]
+
+
+@pytest.mark.parametrize("name", [name for name, spec in library().items() if reusing(spec)])
+def test_no_library_kernel_pays_for_a_zero_fill_in_place(name):
+    spec = library()[name]
+    for case in spec.cases:
+        program = elaborate(spec, dataclasses.replace(variant_of(spec, case), aliased=reusing(spec)))
+        assert all(store.value.op != "const" for store in stores_in(program.body) if store.tensor.is_argument)

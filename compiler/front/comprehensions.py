@@ -73,6 +73,11 @@ def log2_of(base: Expr) -> Expr:
     return select(equal(base, 1), _FLAT, apply("abs", apply("log2", base)))
 
 
+def unlikely_tests(base: Expr) -> list[Expr]:
+    """Those that only a base of 1 or less needs."""
+    return [test for test in (base < 1, equal(base, 1)) if test.op != "const"]
+
+
 def is_base(base: Expr) -> Expr:
     return (base > 0) & (base < _LARGEST_BASE)
 

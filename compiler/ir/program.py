@@ -127,6 +127,8 @@ class Program:
     trusted: frozenset[Expr]
     """Loads of a reused input through an index tensor, which the caller promises stay in their own row."""
     text: str = ""
+    unlikely: tuple[Expr, ...] = ()
+    """Tests on scalars that seldom hold. The usual call gets code without them."""
 
     @cached_property
     def roundings(self) -> dict[Expr, Expr]:

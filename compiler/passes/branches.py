@@ -1,19 +1,30 @@
-"""Lets the host take an `if` on scalars whose sides each hold a reduction. One pass would compute both."""
+"""Lets the host choose among programs by the call's scalars, so that each is compiled without the others' work."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from deg.compiler.dtypes import FLOATS
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import all_of, conjuncts
+from deg.compiler.ir.algebra import Rewriter, all_of, conjuncts
 from deg.compiler.ir.expr import Expr, const, walk
-from deg.compiler.ir.program import Program, Statement, Store
+from deg.compiler.ir.program import Program, Statement, Store, map_body
 
 _MOST_BRANCHES = 4  # each has its own copy of the rest of the kernel
 
 
 def split_on_scalars(program: Program) -> list[tuple[Expr, Program]]:
     """Programs of which the first whose test holds is to run. The last test always does."""
+    unlikely = [test for test in program.unlikely if not any(one.op == "size" for one in host.inputs([test]))]
+    if not unlikely:
+        return _split_on_ifs(program)
+    body = map_body(program.body, Rewriter.replacing(dict.fromkeys(unlikely, const(False))))
+    usual = all_of(~test for test in unlikely)
+    choices = _split_on_ifs(dataclasses.replace(program, body=body))
+    return [*((usual & test, one) for test, one in choices), (const(True), program)]
+
+
+def _split_on_ifs(program: Program) -> list[tuple[Expr, Program]]:
+    """For an `if` whose sides each hold a reduction. Joined in one pass, both would be computed."""
     choices: list[tuple[Expr, Program]] = []
     while len(choices) < _MOST_BRANCHES - 1 and (test := _deciding_test(program.body)):
         choices.append((test, _given(program, test)))

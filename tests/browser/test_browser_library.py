@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import manifest_of
+from harness import build, manifest_of
 from support import library
 
 import deg
@@ -131,3 +131,23 @@ def test_decoding_with_a_state_gives_the_bits_of_prefill(portable, name, sequenc
         assert got["y"].tobytes() == prefill["y"][:, token].tobytes()
         state = got[carried[1]]
     assert state.tobytes() == prefill[carried[1]].tobytes()
+
+
+def test_remainders_bases_and_groups_match_the_reference(open_session, tmp_path):
+    """Chromium is stricter than wgpu about constants, and its host takes the branches on scalars itself."""
+    path = tmp_path / "numbers.deg"
+    path.write_text("""\
+@kernel
+@case(N=40, base=0.5, group=3)
+@case(N=40, base=2, group=4)
+def f(a: f32[N], b: f32[N], base: f32, group: i32, *, rest: out(f32[N]), y: out(f32[1])):
+    rest[n] = a[n] * 1e6 % b[n] + a[n] // 0.3 + a[n] % 7
+    if group == 4:
+        y[0] = attend({a[n]: b[n // 4] for n in N}, base=base)
+    else:
+        y[0] = attend({a[n]: b[n // group] for n in N}, base=base)
+""")
+    kernel, session = deg.load(path).f, open_session(build(tmp_path, path))
+    for case in kernel.spec.cases:
+        trial = Trial(kernel, kernel.spec, case)
+        trial.error_of(session.call(kernel.spec, trial.arguments))

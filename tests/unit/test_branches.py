@@ -1,4 +1,4 @@
-"""An `if` on scalars between reductions is taken by the host."""
+"""The host chooses among programs by scalars, where that spares a device work."""
 
 import pytest
 from support import HOPPER, library, parse_text
@@ -6,8 +6,10 @@ from support import HOPPER, library, parse_text
 from deg.backends.code import plan_for
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.ir import host
+from deg.compiler.ir.expr import walk
 from deg.compiler.ir.plan import Branch
 from deg.compiler.ir.program import Variant
+from deg.compiler.ir.tile import expressions
 
 
 @pytest.mark.parametrize(
@@ -34,3 +36,11 @@ def test_the_usual_groups_of_linear_int4_are_compiled_in(group, compiled_in):
     launches = plan.launches(sizes | {"M": 1, "group": group})
     assert launches
     assert all("group" not in map(host.name_of, one.kernel.parameters) for one in launches) == compiled_in
+
+
+@pytest.mark.parametrize(("base", "negates"), [(2, False), (0.5, True)])
+def test_only_a_base_below_one_pays_for_negated_scores(base, negates):
+    sizes = {"H": 2, "D": 64}
+    plan = plan_for(elaborate(library()["merge_states"], Variant(tuple(sizes.items()))), HOPPER)
+    (launch,) = plan.launches(sizes | {"P": 3, "N": 5, "base": base})
+    assert any(one.op == "neg" for one in walk(expressions(launch.kernel.body))) == negates

@@ -48,7 +48,7 @@ _COMMON = {
     "neg": "(-{1})", "round32": "{1}", "fma": "fma({0}, {1}, {2})", "min": "min({0}, {1})", "max": "max({0}, {1})",
     "and": " & ", "or": " | ", "xor": " ^ ", "and.bool": " && ", "or.bool": " || ", "not": "!{1}",
     "lt": "({2} < {3})", "le": "({2} <= {3})", "eq": "({2} == {3})", "ge": "({2} >= {3})", "ne": "({2} != {3})",
-    "saturate": "deg_saturate({0})",
+    "saturate": "deg_saturate({0})", "fence": "deg_fence({0})", "fence.f64": "deg_fence_f64({0})",
 }  # fmt: skip
 _F16 = {"bits": "deg_pack_f16({0}, {1})", "rounded": "deg_round_f16({0})"}
 _BF16 = {"bits": "deg_pack_bf16({0}, {1})", "rounded": "deg_round_bf16({0})"}

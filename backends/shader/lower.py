@@ -5,6 +5,7 @@ import weakref
 from functools import partial
 
 from deg.backends.compiled import Shader
+from deg.backends.shader.as_written import fence_regroupings
 from deg.backends.shader.control import mark_uniform, name_loop_bounds, prefetch_loads
 from deg.backends.shader.distribute import distribute
 from deg.backends.shader.matrix_dots import hold_totals_in_fragments
@@ -21,6 +22,7 @@ _mains: weakref.WeakKeyDictionary[Kernel, dict[str, tuple[Main, dict[Target, Sha
 def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
     passes: Passes[Kernel] = [
         expand_range_tests,
+        fence_regroupings,
         hold_totals_in_fragments,
         partial(distribute, shared_bytes=plan.target.shared_bytes),
         mark_uniform,

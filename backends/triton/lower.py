@@ -1,16 +1,18 @@
 """From a tile kernel to a Triton function: the passes, in order."""
 
+import dataclasses
 from functools import partial
 
 from deg.backends.compiled import TritonFunction
+from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
 from deg.backends.triton.printer import render
 from deg.backends.triton.transpose import transpose_operands
 from deg.compiler.ir.algebra import Rewriter, maximum, minimum
 from deg.compiler.ir.cleanup import expand_range_tests
-from deg.compiler.ir.expr import Expr
+from deg.compiler.ir.expr import Expr, walk
 from deg.compiler.ir.plan import Plan
-from deg.compiler.ir.tile import Kernel
+from deg.compiler.ir.tile import Kernel, expressions
 from deg.compiler.ir.verify import Passes, run_passes
 
 
@@ -21,8 +23,19 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         transpose_operands,
         partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
         keep_bounds_current,
+        keep_roundings,
     ]
     return render(run_passes(kernel, passes), plan)
+
+
+def keep_roundings(kernel: Kernel) -> Kernel:
+    """Triton regroups nothing, but where it may fuse, it would do so through the `f32` in `f32(a * b) + c`."""
+    options = TritonOptions.of(kernel)
+    if options.fuses and any(
+        one.op == "round32" and one.args[0].op != "convert" for one in walk(expressions(kernel.body))
+    ):
+        return dataclasses.replace(kernel, options=dataclasses.replace(options, fuses=False))
+    return kernel
 
 
 def mask_accumulators(kernel: Kernel, architecture: str) -> Kernel:

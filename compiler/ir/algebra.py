@@ -165,6 +165,16 @@ def ceil_div(a: Operand, b: int) -> Expr:
     return apply("quot", lift(a) + (b - 1), b)
 
 
+def fused(value: Expr) -> Expr:
+    """A sum or difference of floats as one multiply-add, if either side is a product."""
+    if value.op not in ("add", "sub") or value.dtype not in FLOATS:
+        return value
+    (a, b), adds = value.args, value.op == "add"
+    if b.op == "mul":
+        return apply("fma", b.args[0] if adds else -b.args[0], b.args[1], a)
+    return apply("fma", *a.args, b if adds else -b) if a.op == "mul" else value
+
+
 def product(factors: Iterable[Operand]) -> Expr:
     return reduce(lambda a, b: a * b, factors, const(1))
 

@@ -9,11 +9,13 @@ from deg.compiler.ir.expr import Expr, const, static, walk
 from deg.compiler.ir.plan import Step, first_of
 from deg.compiler.ir.program import Loop, Statement, Tensor, stores_in
 from deg.compiler.ir.tile import Axis, Comment, Kernel, Prefetch, axes_of
+from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.factors import factors_of, flat_product, multiply
 from deg.compiler.schedules.parts.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.parts.places import Place, Scope, extent_of
 from deg.compiler.schedules.parts.states import Carried, Families, Unfit, slots_of, state_loads
+from deg.compiler.schedules.parts.step_order import in_order
 from deg.compiler.schedules.tiles import ScanShape, ScanTile
 
 _LONGEST_INNER = 1024
@@ -27,11 +29,12 @@ def schedule(body: Sequence[Statement], context: Context) -> list[Step]:
     length, columns = (static(extent_of(families.domain(root))) for root in (families.inner, families.column))
     if not length or length > _LONGEST_INNER:
         raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
+    earlier, body = in_order(body, context)
     in_place, choices = _check_in_place(body, context), []
     for tile in context.tiler.scan(ScanShape(length, columns, families.inner_last)):
         kernel = _kernel(body, families, length, tile, in_place, context)
         choices.append((const(True) if tile.most_groups is None else kernel.groups <= tile.most_groups, [kernel]))
-    return first_of(choices)
+    return [*(rows.schedule([store], context) for store in earlier), *first_of(choices)]
 
 
 def _kernel(

@@ -10,9 +10,11 @@ from deg.compiler.ir.expansion import expand_operations
 from deg.compiler.ir.expr import const, deep_recursion, size
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, map_body, stores_in, tensors_read
+from deg.compiler.ir.tile import Dot, flatten
 from deg.compiler.ir.verify import Passes, checked, run_passes
 from deg.compiler.passes import long_sums, packing
 from deg.compiler.passes.branches import split_on_scalars
+from deg.compiler.passes.filters import narrow_ranges
 from deg.compiler.passes.fission import Fission, Pass, Schedule
 from deg.compiler.passes.fusion import fuse, join_stores
 from deg.compiler.passes.snapshots import take_snapshots
@@ -55,7 +57,11 @@ class _Planner:
 
     def whole(self, program: Program, saved: Sequence[Tensor]) -> tuple[Step, ...]:
         self.written = set()
-        passes: Passes[Program] = [join_stores, partial(take_snapshots, tensors=saved, context=self.context)]
+        passes: Passes[Program] = [
+            join_stores,
+            narrow_ranges,
+            partial(take_snapshots, tensors=saved, context=self.context),
+        ]
         return tuple(self.block(run_passes(program, passes).body))
 
     def block(self, body: Sequence[Statement], in_loop: bool = False) -> list[Step]:
@@ -85,17 +91,28 @@ class _Planner:
             if is_loop:
                 steps += [self.repeat(loop) for loop in run if isinstance(loop, Loop)]
                 continue
-            stores = list(stores_in(run))
-            extents = long_sums.long_extents(stores)
-            short, written = long_sums.is_short(stores, extents), set(self.written)
-            whole = self.straight(stores) if short is not const(False) else []
-            if short is const(True):
-                steps += whole
-                continue
-            self.written = written
-            parted = self.straight([long_sums.in_parts(store, extents) for store in stores])
-            steps += [Branch(((short, tuple(whole)), (const(True), tuple(parted))))] if whole else parted
+            steps += self.whole_or_in_parts(list(stores_in(run)))
         return steps
+
+    def whole_or_in_parts(self, stores: Sequence[Store]) -> list[Step]:
+        extents = long_sums.long_extents(stores)
+        if (short := long_sums.is_short(extents)) is const(True):
+            return self.straight(stores)
+        stores = [long_sums.with_products_fused(store) for store in stores]
+        folds, written = self.context.folds, set(self.written)
+        folds.clear()
+        parted = self.straight([long_sums.in_parts(store, extents) for store in stores])
+        if short is const(False):
+            return parted
+        self.written, in_parts, notes = written, len(folds), len(self.context.notes)
+        whole = self.straight(stores)
+        multiplies = any(
+            isinstance(one, Dot) for kernel in kernels_in([*whole, *parted]) for one in flatten(kernel.body)
+        )
+        if not multiplies and long_sums.are_alike(folds[in_parts:], folds[:in_parts]):
+            return [Branch(((short, tuple(whole)), (const(True), tuple(parted))))]
+        del self.context.notes[notes:]
+        return parted
 
     def straight(self, stores: Sequence[Store]) -> list[Step]:
         for store in stores:
@@ -126,7 +143,7 @@ class _Planner:
             attention
             for store in one.stores
             for top in rows.outermost_heavy(store.expressions)
-            if (attention := attention_form.match(top, store.domain))
+            if (attention := attention_form.match(top, store.domain, self.context.program))
         ]
         return [attend.schedule(one.stores, min(found, key=lambda form: form.node.attr != "value"), self.context)]
 

@@ -37,6 +37,19 @@ def check_batches(kernel, device, counts, **case):
     trial.error_of(take_rows(spec, whole, last))
 
 
+def check_scene(kernel, device, calls):
+    """Rows of one name get the same bits in every call. See `random_sequences`."""
+    seen = {}
+    for number, (arguments, names) in enumerate(calls):
+        got = outputs_of(kernel, device, **arguments)["y"]
+        for name, row in zip(names, got.reshape(len(names), -1), strict=True):
+            first, want = seen.setdefault(name, (number, row))
+            assert_same_bits(row, want, f"row {name}, in calls {number} and {first},")
+        if number == 0:
+            want = outputs_of(kernel, "reference", **arguments)["y"]
+            np.testing.assert_allclose(got, want, atol=0.03 * max(np.abs(want).max(), 1))
+
+
 def _pieces(tokens, length):
     """Single tokens, then a short run of them, as in speculative decoding."""
     return [slice(token, token + 1) for token in tokens] + [slice(length // 2, min(length // 2 + 3, length))]

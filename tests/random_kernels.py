@@ -8,6 +8,31 @@ import random
 _TYPES = ("bf16", "bf16", "f16", "f32")
 
 
+def epilogue(choices, value, others):
+    """Steps that a driver would like to regroup, as it would not in every tile. Each keeps `value` well conditioned."""
+    for _ in range(choices.randrange(1, 4)):
+        a, b = (choices.choice([*others, *others, "0.3", "1.7"]) for _ in range(2))
+        steps = (
+            "{x} * ({a} * {b} * 0.3)", "{x} * {a} * {b}", "{x} + {a} + {b}", "{x} - {a} * {b}", "({x} + 0.7) * 1.3",
+            "{x} * {a} + {x} * {b} + {x}", "{a} * {b} - {x}", "{x} / (2 + abs({a})) / 3", "({x} + {a}) - {a} + {b}",
+            "{x} * exp({a} * 0.1) * exp({b} * 0.1)", "{x} * sigmoid({a} + {b}) * 1.1",
+        )  # fmt: skip
+        value = f"({choices.choice(steps).format(x=value, a=a, b=b)})"
+    return value
+
+
+def finished_product(seed, rows):
+    """A small product with a long epilogue."""
+    choices = random.Random(seed)
+    text = f"""
+        @kernel(batch=M{choices.choice(["", "", ", typical={M: 4}"])})
+        def random(x: T[M, K], w: T[N, K], s: f32[N], t: f32[N], r: f32[M], z: f32[M, N], *, y: out(f32[M, N])):
+            p[m, n] = sum(x[m, k] * w[n, k] for k in K)
+            y[m, n] = {epilogue(choices, "p[m, n]", ["s[n]", "t[n]", "r[m]", "z[m, n]"])}
+    """
+    return text, dict(M=rows, N=choices.choice([24, 64]), K=choices.choice([12, 32, 72]), T=choices.choice(_TYPES[2:]))
+
+
 def product(seed, rows):
     pick = random.Random(seed).choice
     dtype, depth = pick(_TYPES), pick([9, 16, 24, 40, 64, 100, 128, 200, 256, 384, 512, 1000, 1024, 2048])

@@ -13,6 +13,9 @@ from deg.checking import Trial, Verdict
 from deg.commands import common
 from deg.commands.devices import backend_option, backends_to_use
 from deg.commands.workers import Lost, run_tasks
+from deg.compiler import invariance
+from deg.compiler.front.cases import variant_of
+from deg.compiler.front.elaborate import elaborate
 from deg.samples import describe
 
 
@@ -65,6 +68,10 @@ def check(
         (key[2], one.detail) for key, one in verdicts.items() if one.status == "unsupported"
     ):
         print(f"unsupported on {backend}: {reason}")
+    for spec in specs:
+        programs = (elaborate(spec, variant_of(spec, case)) for case in spec.cases if spec.batch)
+        if reasons := dict.fromkeys(reason for program in programs for reason in invariance.doubts(program)):
+            print(f"invariance of {spec.name} is not proved: {'; '.join(reasons)}")
     counts = Counter(verdict.status for verdict in verdicts.values())
     print(f"{counts['pass']} passed, {counts['fail']} failed, {counts['unsupported']} unsupported")
     if counts["fail"] or not counts["pass"]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from deg.backends.listing import Text, spell
 from deg.commands.variants import label
+from deg.compiler import invariance
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step
@@ -14,7 +15,7 @@ _INFIX |= {"floordiv": " // ", "quot": " // ", "mod": " % ", "rem": " % "}
 
 
 def explanation(plan: Plan, backend: str, with_ir: bool = False) -> str:
-    lines = [f"note: {note}" for note in plan.notes]
+    lines = [f"invariance: {invariance.verdict(plan.program)}", *(f"note: {note}" for note in plan.notes)]
     for name, tensor in plan.scratch.items():
         lines.append(f"scratch {name}: {tensor.dtype}[{', '.join(map(_formula, tensor.shape))}]")
     lines += _steps(plan.steps) if plan.steps else ["nothing to run"]

@@ -106,7 +106,7 @@ class _Triton(Listing):
 
     def reduce(self, one: tile.Reduce) -> str:
         value, axis, axes = one.value, one.axis, axes_of(one.value, one.axis.lane)
-        if not (one.chains and one.reducer is Reducer.SUM and value.dtype in FLOATS):
+        if not (one.chains and one.reducer is Reducer.SUM and value.dtype in FLOATS and axis.size > 2):
             return f"tl.{one.reducer}({self.filled(value, axes).code}, {axes.index(axis)})"
         if axes[0] is not axis:
             return f"deg_sum_rows({self.filled(value, axes).code})"

@@ -68,6 +68,11 @@ class ProductTiles(Rules):
         """Only there have tiles of different sizes been seen to give the same bits."""
         return self.target.architecture == "sm_90"
 
+    @property
+    def few_registers(self) -> bool:
+        """RDNA gives a thread 256 registers in all, and both halves of a warp hold each operand of a matrix unit."""
+        return self.target.architecture.startswith("gfx1")
+
     def splits(self, shape: ContractShape) -> int:
         splits = 1
         if _typically_few(shape) and shape.columns and shape.depth:
@@ -144,6 +149,8 @@ class ProductTiles(Rules):
     def shrunk(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
         """The tile, cut down to the problem and to shared memory."""
         rows, columns, depth, warps, stages, form = numbers
+        if self.few_registers and (rows >= 64 or shape.dtype == "f32"):
+            warps = min(2 * warps, 8)
         columns = clamp(power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16))
         depth = depth if shape.direct else min(depth, 128)
         if DTYPES[shape.dtype].size == 1:  # as many bytes, as far as TMA allows

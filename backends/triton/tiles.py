@@ -25,6 +25,11 @@ _ALONE = TritonOptions(launch_dependents=False)  # attention is slower with the 
 
 class TritonTiles(ProductTiles):
     def rows(self, shape: RowsShape) -> RowsTile:
+        tile = self.rows_in_any_order(shape)
+        # The order of `tl.sum` follows the layout, and so the alignment of whatever else a kernel accesses.
+        return dataclasses.replace(tile, chains=tile.rows.size) if shape.has_twins else tile
+
+    def rows_in_any_order(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
         if shape.latency_bound:
             lanes = min(power_of_two(width), 128)
@@ -41,6 +46,8 @@ class TritonTiles(ProductTiles):
         return RowsTile(Axis("row", clamp(elements // lanes, 1, 512), 0), Axis("column", lanes, 3), 32 * warps)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
+        if self.few_registers:
+            return self.attend_in_few_registers(shape)
         half = shape.dtype != "f32"
         depths = [clamp(power_of_two(depth or 64), 16, 512 if half else 64) for depth in shape.depths]
         width, element = max(power_of_two(shape.width or 64), 16), DTYPES[shape.dtype].size
@@ -90,6 +97,14 @@ class TritonTiles(ProductTiles):
         # Triton orders the terms of a computed operand to suit the instruction, and 16 rows use another.
         few = ((16, tile(16, stages, 512)),) if shape.direct else ()
         return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12, _ALONE)
+
+    def attend_in_few_registers(self, shape: AttendShape) -> AttendTiles:
+        """Eight warps share the accumulators, and the queries are read in pieces, so that nothing is spilled."""
+        rows, keys, piece = (64, 16, 32) if shape.dtype != "f32" else (16, 16, 64)
+        depths = tuple(Axis("d", clamp(power_of_two(depth or 64), 16, piece), 2) for depth in shape.depths)
+        columns = Axis("column", clamp(power_of_two(shape.width or 64), 16, 128), 3)
+        tile = AttendTile(Axis("query", rows, 0), Axis("key", keys, 1), depths, columns, 256, 2, True, options=_ALONE)
+        return AttendTiles(_SPLIT, ((None, tile),), tile, 4, _ALONE)
 
     def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]:
         inner = power_of_two(shape.inner)

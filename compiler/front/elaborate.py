@@ -117,6 +117,7 @@ class _Elaborator(Translator):
         return Program(
             spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, trusted, spec.text,
             tuple(test for base in self.bases if base.host for test in comprehensions.unlikely_tests(base)),
+            spec.batch,
         )  # fmt: skip
 
     def require(self, condition: Expr, when: Expr, base: ast.expr, form: str, reason: str) -> None:

@@ -1,6 +1,8 @@
 """Reasons about subscripts in the index IR: which are surely in range, and how far a range can reach."""
 
+import itertools
 from collections.abc import Mapping
+from functools import cache, reduce
 
 from deg.compiler.dtypes import I32_MIN
 from deg.compiler.ir import host
@@ -10,6 +12,8 @@ from deg.compiler.ir.program import loads_in
 
 Ranges = Mapping[Expr, tuple[Expr, Expr]]
 """For each index, its low end and its (exclusive) high end."""
+
+_BOUNDED = ("min", "max", "select", "add", "sub")
 
 
 def never_negative(value: Expr, ranges: Ranges) -> bool:
@@ -38,12 +42,12 @@ def _exact(bound: Expr, lower: bool) -> Expr:
     """A sum of data, or a large multiple of an index, may have wrapped, so only its numeric bound can be trusted."""
     if bound.op not in ("add", "sub", "mul"):
         return bound
-    data = any(one.op in ("load", "scalar") for one in walk([bound]))
     large = any(
         term.free and (term.op != "index" or factor > 64 or factor < -(2**13))
         for term, factor in terms(bound)[0].items()
     )
-    return const(bound.low if lower else bound.high) if data or large else bound
+    inexact = large or any(one.op in ("load", "scalar") for one in walk([bound]))
+    return const(bound.low if lower else bound.high) if inexact else bound
 
 
 def _below(end: Expr) -> Expr:
@@ -67,40 +71,65 @@ def _ends(term: Expr, lower: bool, ranges: Ranges) -> tuple:
 
 def host_limit(value: Expr, ranges: Ranges) -> Expr | None:
     """An upper bound that the host can work out, if there is one."""
-    if host.is_host(value):
-        return value
-    if value in ranges:
-        limit = host_limit(ranges[value][1], ranges)
-        return limit and limit - 1
-    limits = [host_limit(arg, ranges) for arg in value.args] if value.op != "load" and not value.heavy else []
-    match value.op, limits:
-        case "min", [a, b]:
-            return minimum(a, b) if a and b else a or b
-        case ("max", [Expr() as a, Expr() as b]) | ("select", [_, Expr() as a, Expr() as b]):
-            return maximum(a, b)
-        case "add", [Expr() as a, Expr() as b]:
-            return a + b
-        case "sub", [Expr() as a, _] if host.is_host(value.args[1]):
-            return a - value.args[1]
-    return None
+
+    @cache
+    def limit_of(value: Expr) -> Expr | None:
+        if host.is_host(value):
+            return value
+        if value in ranges:
+            limit = limit_of(ranges[value][1])
+            return limit and limit - 1
+        limits = [limit_of(arg) for arg in value.args[-2:]] if value.op in _BOUNDED else []
+        match value.op, limits:
+            case "min", [a, b]:
+                return minimum(a, b) if a and b else a or b
+            case "max" | "select", [Expr() as a, Expr() as b]:
+                return maximum(a, b)
+            case "add", [Expr() as a, Expr() as b]:
+                return a + b
+            case "sub", [Expr() as a, _] if host.is_host(value.args[1]):
+                return a - value.args[1]
+            case "sub", [Expr() as a, _] if never_negative(value.args[1], ranges):
+                return a
+        return None
+
+    return limit_of(value)
+
+
+def most_terms(low: Expr, high: Expr, ranges: Ranges) -> Expr | None:
+    """A proved bound on the length of a range, as the host sees it."""
+    if host.is_host(high - low):
+        return high - low
+    if never_negative(low, ranges) and (limit := host_limit(high, ranges)):
+        return limit
+    lengths = (host_limit(end - start, ranges) for end in _sides(high, "min") for start in _sides(low, "max"))
+    return next(filter(None, lengths), None)
+
+
+def _sides(value: Expr, op: str) -> list[Expr]:
+    """The first few operands of a nest of `min` or of `max`."""
+    return list(itertools.islice((one for one in walk([value], lambda one: one.op == op) if one.op != op), 4))
 
 
 def capacity(binder: Expr, ranges: Ranges) -> Expr | None:
     """About the most terms that a reduction or segment can have, as the host sees it.
 
-    Where the range is read from tensors, this is the extent of an axis that its index runs along. A range can be
-    longer, by reading out of range, so use it to size things and never to cut the range short.
+    Where no bound is proved, it is the longest axis that the index runs along. A range can be longer than that, so
+    this may size work, but must neither cut the range short nor decide the order of its terms.
     """
     bound, (low, high) = binder.attr[1], binder.args[:2]
-    if host.is_host(high - low):
-        return high - low
-    if never_negative(low, ranges) and (limit := host_limit(high, ranges)):
-        return limit
+    if proved := most_terms(low, high, ranges):
+        return proved
+    # Where the same axis is read from several starts, the keys may come from several tensors in turn.
+    longest: dict[Expr, Expr] = {}
     for load in loads_in(binder.args[2:]):
         for subscript, extent in zip(load.args, load.attr.shape, strict=True):
             for term in terms(subscript)[0]:
-                if term is bound:
-                    return extent
                 if term.op == "floordiv" and bound in term.args[0].free and host.is_host(term.args[1]):
-                    return product([extent, term.args[1]])
-    return None
+                    start, reach = term.args[0], product([extent, term.args[1]])
+                elif term is bound:
+                    start, reach = subscript, extent
+                else:
+                    continue
+                longest[start] = maximum(longest.get(start, reach), reach)
+    return reduce(lambda a, b: a + b, dict.fromkeys(longest.values())) if longest else None

@@ -129,6 +129,13 @@ class Program:
     text: str = ""
     unlikely: tuple[Expr, ...] = ()
     """Tests on scalars that seldom hold. The usual call gets code without them."""
+    batch: str | None = None
+    """The name of the dimension whose rows are promised the same bits in any batch."""
+
+    def rows_in(self, domain: Domain) -> frozenset[Expr]:
+        """The indices that run over the batch."""
+        uses = {one: (leaf.attr[0] for leaf in walk([extent]) if leaf.op == "size") for one, extent in domain.items()}
+        return frozenset(one for one, names in uses.items() if self.batch in names)
 
     @cached_property
     def roundings(self) -> dict[Expr, Expr]:

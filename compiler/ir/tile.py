@@ -206,6 +206,18 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """All that fixes the order of one sum of floats."""
+
+    index: str
+    lanes: tuple[int, int, int] | None = None
+    """The size, threads and vector of the axis that shares out the terms. Without one they are added in turn."""
+    rank: int = 0
+    """The axes of the tile that is summed along `lanes`."""
+    chains: int = 0
+
+
+@dataclass(frozen=True)
 class Buffer:
     name: str
     writable: bool

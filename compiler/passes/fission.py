@@ -38,7 +38,8 @@ class Pass:
 
 def _matrix_work(value: Expr, domain: Domain, context: Context) -> tuple[Schedule, Hashable] | None:
     if value.op == "attend":
-        return (Schedule.ATTEND, reductions.log_sum_exp(value)) if attention_form.match(value, domain) else None
+        tiled = attention_form.match(value, domain, context.program)
+        return (Schedule.ATTEND, reductions.log_sum_exp(value)) if tiled else None
     found = contract_form.match(value, domain, context.target.multiplies_bytes)
     return found and (Schedule.CONTRACT, found[0])
 

@@ -1,15 +1,18 @@
 """Cuts very long reductions into parts of a fixed length, so that a few rows can still fill the device.
 
 A reduction over a vocabulary becomes one over its parts' results, and fission gives the parts a pass of their own. The
-parts' length never follows the batch.
+parts' length never follows the batch. A run-time length that turns out short is left whole, but only where that is
+shown to give the bits of a single part.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import ceil_div, maximum, minimum, rebuild, replace
+from deg.compiler.ir.algebra import Rewriter, ceil_div, fused, maximum, minimum, rebuild, replace
 from deg.compiler.ir.expr import Expr, const, index, static
 from deg.compiler.ir.program import Store, map_store
+from deg.compiler.ir.tile import Fold
 from deg.compiler.schedules import contract_form, rows
 
 PART = 8192
@@ -32,19 +35,20 @@ def long_extents(stores: Sequence[Store]) -> list[Expr]:
     return list(dict.fromkeys(found))
 
 
-def is_short(stores: Sequence[Store], extents: Sequence[Expr]) -> Expr:
-    """When the stores may be left whole, which must give the bits of a single part.
+def is_short(extents: Sequence[Expr]) -> Expr:
+    """When every reduction has a single part."""
+    return reduce(maximum, extents, const(0)) <= PART
 
-    Reductions of different ranks share one tile in a whole store, and would each have their own in parts.
-    """
-    for store in stores:
-        long = [one for one in rows.outermost_heavy(store.expressions) if _is_long(one, extents)]
-        if len({len(one.free) for one in long}) > 1:
-            return const(False)
-    longest = const(0)
-    for extent in extents:
-        longest = maximum(longest, extent)
-    return longest <= PART
+
+def with_products_fused(store: Store) -> Store:
+    """Fuses products into sums now, so that it does not depend on which of them get a pass of their own."""
+    return map_store(store, Rewriter(fused, lambda one: one.heavy))
+
+
+def are_alike(whole: Iterable[Fold], in_parts: Iterable[Fold]) -> bool:
+    """Whether each sum has one fold, the same in both forms. Adding up a single part changes nothing."""
+    folds = {one for one in in_parts if not one.index.rstrip("'").endswith(_MARK)}
+    return folds == set(whole) and len(folds) == len({one.index for one in folds})
 
 
 def in_parts(store: Store, extents: Sequence[Expr]) -> Store:

@@ -1,18 +1,22 @@
 """The attend schedule: tiled online softmax, which never holds the matrix of scores.
 
-Keys are summed in chunks of a fixed size, anchored on the spec's own index, and the chunks are merged from the left.
+Keys are summed in chunks of a fixed size, counted from their sequence's origin. The chunks are merged from the left.
 The *serial* form does that in registers. The *parallel* form gives each chunk a workgroup and a slot in scratch, and
 merges in a second pass. Both do the same arithmetic, so decoding gives the bits of prefill.
+
+The host counts the slots. Where it can only estimate a range's length, the serial form runs after the merge, for just
+the tiles that turn out to need more.
 """
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from deg.compiler.ir import algebra
+from deg.compiler.ir import algebra, host
 from deg.compiler.ir.algebra import all_of, ceil_div, convert, maximum, minimum, select
-from deg.compiler.ir.bounds import capacity, host_limit, never_negative
+from deg.compiler.ir.bounds import capacity, host_limit, most_terms, never_negative
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Branch, Step, first_of
@@ -26,6 +30,7 @@ from deg.compiler.schedules.parts.factors import is_direct, operand_type
 from deg.compiler.schedules.parts.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.parts.places import extent_of, ranges_of
 from deg.compiler.schedules.parts.products import matrix_note
+from deg.compiler.schedules.parts.rounds import Room, block_start
 from deg.compiler.schedules.parts.softmax import ABSENT, State
 from deg.compiler.schedules.tiles import AttendShape, AttendTile, AttendTiles, RowsShape
 
@@ -57,13 +62,8 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
 
     forms = _Forms(context, attention, tiles, dtype)
 
-    starts = [const(0)]
-    for one in ranged:
-        keys = maximum(capacity(one.node, ranges_of(attention.rows)) or const(1), 1)
-        chunks = ceil_div(keys, tiles.split)
-        # A range that starts anywhere may reach into one more chunk, unless it is known to end within the last.
-        bounded = never_negative(one.low, {}) and host_limit(one.high, ranges_of(attention.rows))
-        starts.append(starts[-1] + (chunks if bounded or one.low is const(0) else select(keys > 1, chunks + 1, 1)))
+    rooms = {one: forms.room(one) for one in ranged}
+    starts = [*itertools.accumulate((room.chunks for room in rooms.values()), initial=const(0))]
     shape = [starts[-1], *attention.rows.values()]
     slots = _Slots(
         context.new_scratch("statistics", "f32", [*shape, const(2)]),
@@ -72,8 +72,8 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
 
     sharing = [extent_of({n: extent for n, extent in attention.rows.items() if n not in one.own}) for one in ranged]
     choices = [
-        [forms.parallel(tile, one, slots, first, end - first) for _, tile in tiles.parallel]
-        for one, first, end in zip(ranged, starts, starts[1:], strict=False)
+        [forms.parallel(tile, one, slots, first, rooms[one]) for _, tile in tiles.parallel]
+        for one, first in zip(ranged, starts, strict=False)
     ]
     guards = [[const(True) if most is None else count <= most for most, _ in tiles.parallel] for count in sharing]
     if len({tile.threads for _, tile in tiles.parallel}) == 1:
@@ -83,13 +83,20 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
             Branch(tuple((guard, (kernel,)) for guard, kernel in zip(*pair, strict=True)))
             for pair in zip(guards, choices, strict=True)
         ]
-    merge = forms.merge(stores, slots)
+    partial.append(forms.merge(stores, slots))
+    ranges = ranges_of(attention.rows)
+    if guessed := {one: room for one, room in rooms.items() if not most_terms(one.low, one.high, ranges)}:
+        partial.append(forms.serial(stores, ranged, guessed))
+        context.notes.append(
+            f"the length of the range of `{next(iter(guessed)).key.attr}` has no proved bound, which costs calls with "
+            "few rows a dispatch; ending it at `min(..., N)`, for a dimension N, would spare that"
+        )
     serial = forms.serial(stores, ranged)
 
     scratch = algebra.product(convert(extent, "f32") for extent in [*shape, width + 2]) * 4.0
     idle = (serial.groups < context.target.cores) | (reduce(minimum, sharing) * 2 <= tiles.serial.rows.size)
     small = scratch <= float(min(_MOST_SCRATCH, context.target.binding_bytes))
-    return Branch(((idle & small, (*partial, merge)), (const(True), (serial,))))
+    return Branch(((idle & small, tuple(partial)), (const(True), (serial,))))
 
 
 def _in_one_dispatch(guards: Sequence[Sequence[Expr]], kernels: Sequence[Sequence[Kernel]]) -> list[Step]:
@@ -117,6 +124,19 @@ class _Forms:
         keys = capacity(segment.node, ranges_of(self.attention.rows))
         return keys, keys and minimum(keys, self.tiles.split)
 
+    def is_within_bounds(self, segment: Segment) -> bool:
+        """Whether every row's keys lie between 0 and one bound, and count from 0."""
+        ranges = ranges_of(self.attention.rows)
+        bounded = never_negative(segment.low, ranges) and host_limit(segment.high, ranges)
+        return bool(bounded) and not host.is_host(segment.high - segment.low) and segment.origin is const(0)
+
+    def room(self, segment: Segment) -> Room:
+        keys = minimum(maximum(self.span(segment)[0] or const(1), 1), LARGEST_SIZE)
+        chunks = ceil_div(keys, self.tiles.split)
+        # A range that starts anywhere may reach into one more chunk, unless it is known to end within the last.
+        whole = self.is_within_bounds(segment) or segment.origin is segment.low
+        return Room(chunks if whole else select(keys > 1, chunks + 1, 1), self.tiles.split)
+
     def kernel(self, queries: Queries, tile: AttendTile, form: str) -> Kernel:
         sizes = f"{tile.rows.size} queries x {tile.keys.size} keys x {tile.columns.size} columns"
         notes = (
@@ -125,37 +145,40 @@ class _Forms:
         )
         return queries.code.kernel("attend", queries.groups, tile.threads, notes, tile.stages, tile.options)
 
-    def serial(self, stores: Sequence[Store], segments: Sequence[Segment]) -> Kernel:
+    def serial(
+        self, stores: Sequence[Store], segments: Sequence[Segment], beyond: Mapping[Segment, Room] | None = None
+    ) -> Kernel:
+        """With `beyond`, a workgroup leaves at once unless one of its rows has more keys than those rooms hold."""
         tile, size, own = self.tiles.serial, self.tiles.split, frozenset.intersection(*[one.own for one in segments])
         code = Emitter(self.context, tile.chains)
         queries = Queries(code, self.attention, (tile.rows, tile.columns), own, const(1))
-        merged = queries.empty_state("merged_")
-        queries.stage(segments, tile, self.dtype)
-        for segment in segments:
-            keys, span = self.span(segment)
-            with (
-                queries.rounds(segment) as this,
-                code.loop("chunk", this.first // size * size, this.end, size, keys) as chunk,
-            ):
-                state = queries.empty_state()
-                queries.take_keys(segment, this, state, (chunk, chunk + size), span, tile, self.dtype)
-                merged.merge(code, state, queries.log2_base)
-        if tile.scarce_registers:
-            queries = Queries(code, self.attention, (tile.rows, tile.columns), own, const(1), again=True)
-        queries.conclude(stores, merged)
-        return self.kernel(queries, tile, f"chunks of {size} keys in turn")
+        with code.block(If(queries.any_outgrows(beyond))) if beyond else contextlib.nullcontext():
+            merged = queries.empty_state("merged_")
+            queries.stage(segments, tile, self.dtype)
+            for segment in segments:
+                keys, span = self.span(segment)
+                with (
+                    queries.rounds(segment) as this,
+                    code.loop("chunk", block_start(this.first, this.origin, size), this.end, size, keys) as chunk,
+                ):
+                    state = queries.empty_state()
+                    queries.take_keys(segment, this, state, (chunk, chunk + size), span, tile, self.dtype)
+                    merged.merge(code, state, queries.log2_base)
+            if tile.scarce_registers:
+                queries = Queries(code, self.attention, (tile.rows, tile.columns), own, const(1), again=True)
+            queries.conclude(stores, merged)
+        only = ", for rows with more keys than were expected" if beyond else ""
+        return self.kernel(queries, tile, f"chunks of {size} keys in turn{only}")
 
-    def parallel(self, tile: AttendTile, segment: Segment, slots: _Slots, first: Expr, count: Expr) -> Kernel:
-        code, size = Emitter(self.context, tile.chains), self.tiles.split
-        queries = Queries(code, self.attention, (tile.rows, tile.columns), segment.own, count)
+    def parallel(self, tile: AttendTile, segment: Segment, slots: _Slots, first: Expr, room: Room) -> Kernel:
+        code, size = Emitter(self.context, tile.chains), room.size
+        queries = Queries(code, self.attention, (tile.rows, tile.columns), segment.own, room.chunks)
         state = queries.empty_state()
-        with queries.rounds(segment) as this:
-            chunk = code.let("chunk", this.first // size * size + queries.slot * size)
-            # Only a range that runs off its tensors has more chunks than slots; the last slot takes those too.
-            end = select(queries.slot < count - 1, chunk + size, LARGEST_SIZE)
+        with queries.rounds(segment, None if self.is_within_bounds(segment) else room) as this:
+            chunk = code.let("chunk", block_start(this.first, this.origin, size) + queries.slot * size)
             with code.block(If(chunk < this.end)):
                 queries.stage([segment], tile, self.dtype)
-                queries.take_keys(segment, this, state, (chunk, end), self.span(segment)[1], tile, self.dtype)
+                queries.take_keys(segment, this, state, (chunk, chunk + size), self.span(segment)[1], tile, self.dtype)
         at = [first + queries.slot, *queries.at]
         for number, value in enumerate((state.top, state.mass)):
             code.put(slots.statistics, [*at, const(number)], value, queries.row_ok & queries.first_column)

@@ -1,6 +1,6 @@
 """One workgroup's share of an `attend`: its queries, and the keys that they take in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from deg.compiler.dtypes import I32_MAX, I32_MIN
@@ -17,7 +17,7 @@ from deg.compiler.schedules.parts.emit import Emitter, zeroed
 from deg.compiler.schedules.parts.factors import Product
 from deg.compiler.schedules.parts.places import Place, extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, load_operand, run_products
-from deg.compiler.schedules.parts.rounds import Round, rounds
+from deg.compiler.schedules.parts.rounds import Room, Round, block_start, ends_of, fits, rounds
 from deg.compiler.schedules.parts.softmax import ABSENT, State
 from deg.compiler.schedules.tiles import AttendTile
 
@@ -53,8 +53,16 @@ class Queries:
     def empty_state(self, prefix: str = "") -> State:
         return State.empty(self.code, prefix, self.rows, self.columns)
 
-    def rounds(self, segment: Segment) -> AbstractContextManager[Round]:
-        return rounds(self.code, segment, self.scope, self.rows, self.row_ok, set(self.inner))
+    def rounds(self, segment: Segment, room: Room | None = None) -> AbstractContextManager[Round]:
+        return rounds(self.code, segment, self.scope, self.rows, self.row_ok, set(self.inner), room)
+
+    def any_outgrows(self, rooms: Mapping[Segment, Room]) -> Expr:
+        """Whether some row has more keys in one of these segments than there is room for."""
+        found = const(False)
+        for segment, room in rooms.items():
+            low, high, origin = ends_of(self.code, segment, self.scope)
+            found |= (low < high) & ~fits(low, high, origin, room)
+        return self.code.reduce("outgrown", Reducer.MAX, convert(self.row_ok & found, "i32")) > 0
 
     def terms(self, product: Product, axis: Axis, dtype: str) -> Terms:
         low, high = (self.code.value(end, self.scope) for end in product.ends)
@@ -79,7 +87,7 @@ class Queries:
     ) -> None:  # fmt: skip
         """Takes a round's keys between two ends into `state`, a block at a time."""
         code, keys, running = self.code, tile.keys, state
-        first, end = maximum(ends[0], this.first // keys.size * keys.size), minimum(ends[1], this.end)
+        first, end = maximum(ends[0], block_start(this.first, this.origin, keys.size)), minimum(ends[1], this.end)
         if tile.deferred_mass:
             running = State(state.top, code.variable("masses", const(0.0), [self.rows, keys]), state.total)
         with code.loop("block", first, end, keys.size, span, Prefetch.OPERANDS) as block:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import maximum, replace
+from deg.compiler.ir.algebra import replace
 from deg.compiler.ir.expr import BINDERS, Expr, const, fresh_index, static, walk
-from deg.compiler.ir.program import Domain, Store, loads_in, map_store
+from deg.compiler.ir.origins import origin_of
+from deg.compiler.ir.program import Domain, Program, Store, loads_in, map_store
 from deg.compiler.schedules.parts.factors import Product, separate
 from deg.compiler.schedules.rows import outermost_heavy
 
@@ -18,7 +19,6 @@ from deg.compiler.schedules.rows import outermost_heavy
 @dataclass(frozen=True, eq=False)
 class Segment:
     node: Expr
-    """As the spec has it. The fields below count keys from the range's start, if that is only an offset."""
     key: Expr
     low: Expr
     high: Expr
@@ -30,6 +30,8 @@ class Segment:
     """Rows that differ in one of these indices have different keys."""
     selectors: tuple[Expr, ...]
     """Integers read from tensors, such as an offset into a pool. Rows that agree in them, and in `own`, share keys."""
+    origin: Expr
+    """Where the row's sequence begins. Blocks and chunks count from there."""
 
     @property
     def is_single(self) -> bool:
@@ -45,30 +47,25 @@ class Attention:
     segments: tuple[Segment, ...]
 
 
-def match(node: Expr, domain: Domain) -> Attention | None:
+def match(node: Expr, domain: Domain, program: Program) -> Attention | None:
     if node.op != "attend" or node.free != set(domain):
         return None
     scored = reductions.log_sum_exp(node).free
     rows = {one: extent for one, extent in domain.items() if one in scored}
-    segments = tuple(_segment(part, frozenset(rows)) for part in node.args[1:])
+    segments = tuple(_segment(part, frozenset(rows), program.rows_in(rows)) for part in node.args[1:])
     if not any(one.products for one in segments):
         return None
     return Attention(node, rows, {one: extent for one, extent in domain.items() if one not in scored}, segments)
 
 
-def _segment(node: Expr, rows: frozenset[Expr]) -> Segment:
+def _segment(node: Expr, rows: frozenset[Expr], batch: frozenset[Expr]) -> Segment:
     key, (low, high, score, value) = node.attr[1], node.args
-    if (low.args[0] if low.op == "convert" else low).op == "load" and len(low.free) == 1:
-        # A sequence's offset in a packed batch, which must not decide where its blocks fall.
-        score, value = (replace(part, {key: key + low}) for part in (score, value))
-        low, high = const(0), maximum(high, low) - low
     products = products_in(score, key)
     anchors = _anchors([value, *(one.right for one in products)], rows)
     read = [one for one in anchors if one.dtype == "i32" and loads_in([one])]
     own = frozenset(index for one in anchors if one not in read for index in one.free)
-    return Segment(
-        node, key, low, high, score, value, tuple(products), own, tuple(one for one in read if one.free - own)
-    )
+    selectors = tuple(one for one in read if one.free - own)
+    return Segment(node, key, low, high, score, value, tuple(products), own, selectors, origin_of(low, batch))
 
 
 def products_in(score: Expr, key: Expr) -> list[Product]:

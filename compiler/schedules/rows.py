@@ -6,11 +6,11 @@ read once. Where each output has a long contiguous sum of its own, every index i
 
 from collections.abc import Sequence
 
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.dtypes import DTYPES, FLOATS
 from deg.compiler.ir import reductions
 from deg.compiler.ir.algebra import ceil_div, equal, maximum, terms
 from deg.compiler.ir.expr import Expr, const, static, walk
-from deg.compiler.ir.program import Domain, Store, expressions_of, loads_in
+from deg.compiler.ir.program import Domain, Store, Tensor, expressions_of, loads_in
 from deg.compiler.ir.tile import If, Kernel
 from deg.compiler.schedules.parts.emit import UNROLLED, Context, Emitter
 from deg.compiler.schedules.parts.in_place import check_in_place
@@ -66,6 +66,13 @@ def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
     return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
 
 
+def _has_twins(stores: Sequence[Store], tensors: Sequence[Tensor]) -> bool:
+    """A sum of run-time length has a form in parts, and a run-time width has a variant for multiples of 8."""
+    sums = [one for one in walk(expressions_of(stores), lambda one: one.heavy) if one.op == "reduce"]
+    lengths = [_length(one) for one in sums if one.attr[0] == "sum" and one.dtype in FLOATS]
+    return bool(lengths) and (None in lengths or any(tensor.shape[-1].op != "const" for tensor in tensors))
+
+
 def schedule(stores: Sequence[Store], context: Context, latency_bound: bool = False) -> Kernel:
     """The domains are the same, but that some may lack the last index."""
     domain = max((store.domain for store in stores), key=len)
@@ -83,9 +90,10 @@ def schedule(stores: Sequence[Store], context: Context, latency_bound: bool = Fa
     streamed = [tensor for tensor, at in accesses if any(one and _runs_along(one, at) for one in along)]
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
     down = not across and _goes_down(stores, column)
-    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, latency_bound and not across, down))
+    twins = _has_twins(stores, [tensor for tensor, _ in accesses])
+    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, latency_bound and not across, down, twins))
 
-    code, axes = Emitter(context), [tile.lanes, tile.rows] if down else [tile.lanes]
+    code, axes = Emitter(context, tile.chains), [tile.lanes, tile.rows] if down else [tile.lanes]
     code.axes_for = lambda one: axes if is_long(one) or (across and _length(one) == width) else ()
     chunks = maximum(ceil_div(maximum(domain[column], 0), tile.lanes.size), 1) if column else const(1)
     fits = chunks is const(1)

@@ -23,6 +23,8 @@ class RowsShape:
     """Whether the pass is short and waits on memory, so that it wants many small workgroups."""
     down: bool = False
     """Whether each lane has a long reduction of its own, which the tile's rows then share out."""
+    has_twins: bool = False
+    """Whether a run-time size may pick other code for the same sums, which must take them in the same order."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class RowsTile:
     rows: Axis
     lanes: Axis
     threads: int
+    chains: int = 0
+    """See `Reduce`."""
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 Triton decides whether to interpret as it is imported, so this file also runs as a script in a process that does not.
 """
 
+import dataclasses
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,7 +24,9 @@ from deg.compiler.target import Target
 GPUS = {
     "sm_90": (("cuda", 90, 32), Target("triton", "", "sm_90", cores=132, shared_bytes=232448, f64=True)),
     "gfx942": (("hip", "gfx942", 64), Target("triton", "", "gfx942", cores=304, shared_bytes=65536, f64=True)),
+    "gfx1100": (("hip", "gfx1100", 32), Target("triton", "", "gfx1100", cores=48, shared_bytes=65536, f64=True)),
 }
+MODEL = {"N": 4096, "K": 4096, "C": 4096, "D": 128, "HQ": 32, "HK": 8}
 TRITON_TYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bool": "i1"}
 
 
@@ -35,9 +39,19 @@ def printed_by(function, gpu, cache):
     return done.stdout.split()
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
 def test_every_kernel_compiles(gpu, tmp_path):
     assert printed_by(compile_library, gpu, tmp_path) == list(library())
+
+
+def test_the_largest_tiles_fit_in_the_registers_of_rdna(tmp_path):
+    assert printed_by(compile_largest_tiles, "gfx1100", tmp_path) == ["fork_attention", "linear"]
+
+
+@pytest.mark.skipif(not os.environ.get("DEG_TEST_SLOW"), reason="takes many minutes; set DEG_TEST_SLOW=1")
+@pytest.mark.parametrize("gpu", ["gfx942", "gfx1100"])
+def test_no_case_spills_at_its_own_size_or_a_models(gpu, tmp_path):
+    assert printed_by(compile_every_case, gpu, tmp_path) == list(library())
 
 
 def test_a_bias_is_added_after_a_sum_of_one_step(tmp_path):
@@ -79,16 +93,45 @@ def compile_function(kernel, plan, gpu, folder):
     return deg_compiled(lambda **more: triton.compile(source, target, function.options | more), gpu == "sm_90")
 
 
+def check_resources(kernels, plan, gpu):
+    """Each kernel fits in shared memory and, on AMD, where Triton's output says so, in registers."""
+    for kernel in kernels:
+        with tempfile.TemporaryDirectory() as folder:
+            compiled = compile_function(kernel, plan, gpu, folder)
+        title = f"{kernel.name} for {plan.program.variant}"
+        assert compiled.metadata.shared <= plan.target.shared_bytes, f"{title}: {compiled.metadata.shared} bytes"
+        if gpu.startswith("gfx"):
+            spills = re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", compiled.asm["amdgcn"])
+            assert spills == ["0", "0"], f"{title} spills: {spills}"
+
+
 def compile_library(gpu):
     """Compiles each kernel's last case, which is a 16-bit one. Of many tiles, it takes the smallest and the largest."""
-    target = GPUS[gpu][1]
     for name, spec in library().items():
-        plan = plan_for(elaborate(spec, variant_of(spec, spec.cases[-1])), target)
+        plan = plan_for(elaborate(spec, variant_of(spec, spec.cases[-1])), GPUS[gpu][1])
         products = [kernel for kernel in plan.kernels if kernel.schedule == "contract"]
-        for kernel in (one for one in plan.kernels if one not in products[1:-1]):
-            with tempfile.TemporaryDirectory() as folder:
-                compiled = compile_function(kernel, plan, gpu, folder)
-            assert compiled.metadata.shared <= target.shared_bytes, f"{kernel.name}: {compiled.metadata.shared} bytes"
+        check_resources([one for one in plan.kernels if one not in products[1:-1]], plan, gpu)
+        print(name)
+
+
+def compile_largest_tiles(gpu):
+    for name, sizes in ("fork_attention", {"HQ": 32, "D": 128, "HK": 8}), ("linear", {"K": 200, "N": 72}):
+        for dtype in ("f32", "bf16"):
+            spec = library()[name]
+            variant = Variant(tuple(sizes.items()), tuple((one, dtype) for one in spec.type_variables))
+            plan = plan_for(elaborate(spec, variant), GPUS[gpu][1])
+            check_resources(plan.kernels[-1:], plan, gpu)
+        print(name)
+
+
+def compile_every_case(gpu):
+    for name, spec in library().items():
+        own = [variant_of(spec, case) for case in spec.cases]
+        model = {"K": 128, "V": 128} if "V" in spec.dimensions else {} if "conv" in name or "scan" in name else MODEL
+        large = [dataclasses.replace(one, sizes=tuple((n, model.get(n, size)) for n, size in one.sizes)) for one in own]
+        for variant in dict.fromkeys(own + large):
+            plan = plan_for(elaborate(spec, variant), GPUS[gpu][1])
+            check_resources(plan.kernels, plan, gpu)
         print(name)
 
 

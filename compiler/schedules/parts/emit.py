@@ -37,6 +37,8 @@ class Context:
     scratch: dict[str, Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """For `--explain`."""
+    folds: list[tile.Fold] = field(default_factory=list)
+    """Of each sum that has been emitted, but for those of `Dot`s."""
 
     def new_scratch(self, name: str, dtype: str, shape: Iterable[Expr]) -> Tensor:
         unique = f"{name}.s{len(self.scratch)}"
@@ -260,6 +262,10 @@ class Emitter(Builder):
 
         crosses_threads = reduction.dtype != "f64" or not self.context.target.is_shader  # butterflies move 32 bits
         axis, known = self.free_axis(reduction, scope) if crosses_threads else None, static(count)
+        varying = [part for one in reduction.free for part in (scope[one].value, scope[one].valid)]
+        if kind == "sum" and reduction.dtype in FLOATS:
+            spread = axis and ((axis.size, axis.threads, axis.vector), len(axes_of(*varying)) + 1, self.chains)
+            self.context.folds.append(tile.Fold(bound.attr, *spread or ()))
         if axis and known is not None and known <= axis.size:
             return self.reduce(kind, Reducer(kind), term(axis.lane, axis.lane < count), [axis])
         if known is not None and known <= UNROLLED:
@@ -268,7 +274,6 @@ class Emitter(Builder):
                 total = combine(total, term(const(step), const(True)))
             return total
         lanes = [axis] if axis else []
-        varying = [part for one in reduction.free for part in (scope[one].value, scope[one].valid)]
         total = self.variable(kind, neutral, [*axes_of(*varying), *lanes])
         most = minimum(self.reduce("longest", Reducer.MAX, count), LARGEST_SIZE)
         span = capacity(reduction, scope_ranges(scope))

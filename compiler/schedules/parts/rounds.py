@@ -1,11 +1,13 @@
 """Finds on the device which rows of a tile share their keys.
 
-Each *round* takes the rows whose selectors agree and whose ranges touch, and reads the union of their keys once.
+Each *round* takes the rows whose selectors and origins agree and whose ranges touch, and reads the union of their keys
+once.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deg.compiler.ir.algebra import convert, equal, maximum, minimum, select
 from deg.compiler.ir.expr import Expr, const
@@ -15,6 +17,13 @@ from deg.compiler.ir.tile import Axis, If, While, axes_of
 from deg.compiler.schedules.attention_form import Segment
 from deg.compiler.schedules.parts.emit import Emitter
 from deg.compiler.schedules.parts.places import Place, Scope
+
+
+class Room(NamedTuple):
+    """So many chunks, of so many keys each."""
+
+    chunks: Expr
+    size: int
 
 
 @dataclass(frozen=True)
@@ -30,13 +39,32 @@ class Round:
     common_first: Expr
     common_end: Expr
     """The keys that every row sees."""
+    origin: Expr
+    """Where the rows' sequence begins."""
+
+
+def block_start(key: Expr, origin: Expr, size: int) -> Expr:
+    """The first key of the block, or chunk, that holds `key`."""
+    return key if origin is key else key // size * size if origin is const(0) else key - (key - origin) % size
+
+
+def fits(low: Expr, high: Expr, origin: Expr, room: Room) -> Expr:
+    """Whether a range that is not empty touches no more chunks than there is room for."""
+    return high - block_start(low, origin, room.size) <= room.chunks * room.size
+
+
+def ends_of(code: Emitter, segment: Segment, scope: Scope) -> tuple[Expr, Expr, Expr]:
+    """Each row's low end, high end and origin."""
+    low = code.let("low", maximum(code.value(segment.low, scope), -LARGEST_SIZE))
+    high = code.let("high", minimum(code.value(segment.high, scope), LARGEST_SIZE))
+    return low, high, low if segment.origin is segment.low else code.let("origin", code.value(segment.origin, scope))
 
 
 @contextmanager
 def rounds(
-    code: Emitter, segment: Segment, scope: Scope, rows: Axis, row_ok: Expr, varying: set[Expr]
+    code: Emitter, segment: Segment, scope: Scope, rows: Axis, row_ok: Expr, varying: set[Expr], room: Room | None
 ) -> Iterator[Round]:
-    """`varying` holds the indices of rows that differ within the tile."""
+    """`varying` holds the indices of rows that differ within the tile. No row is joined by others beyond `room`."""
 
     def least(name: str, value: Expr, among: Expr) -> Expr:
         return code.reduce(name, Reducer.MIN, select(among, value, value.high)) if axes_of(value) else value
@@ -48,11 +76,10 @@ def rounds(
         return code.reduce("any", Reducer.MAX, convert(wanted, "i32")) > 0
 
     code.hoist([segment.score, segment.value], [segment.key], scope)
-    low = code.let("low", maximum(code.value(segment.low, scope), -LARGEST_SIZE))
-    high = code.let("high", minimum(code.value(segment.high, scope), LARGEST_SIZE))
+    low, high, start = ends_of(code, segment, scope)
     pickers = [one for one in scope if one in segment.own & varying] + list(segment.selectors)
     picks = [code.let("selector", code.value(one, scope)) for one in pickers]
-    several, active = bool(axes_of(low, *picks)), row_ok & (low < high)
+    several, active = bool(axes_of(low, start, *picks)), row_ok & (low < high)
     waiting = code.variable("waiting", active, [rows]) if several else active
     more = code.variable("more", any_of(waiting))
     with code.block(While(more) if several else If(more)):
@@ -66,12 +93,18 @@ def rounds(
         for selector in segment.selectors:
             code.remember(selector, shared, chosen[selector])
         first = code.let("first", least("first", low, active))
-        if axes_of(low):
-            active = code.let("active", active & (low <= greatest("reach", high, active & equal(low, first))))
+        common_start = first if start is low else code.let("origin", least("origin", start, active & equal(low, first)))
+        if axes_of(start):
+            active = code.let("active", active & equal(start, common_start))
+        if axes_of(low) and start is not low:
+            leading = active & equal(low, first)
+            joins = low <= greatest("reach", high, leading)
+            joins &= leading | fits(first, high, common_start, room) if room else const(True)
+            active = code.let("active", active & joins)
         mine = code.let("my_high", select(active, high, low)) if several else high
         end = code.let("end", greatest("end", high, active))
         common = greatest("common_first", low, row_ok), least("common_end", mine, row_ok)
-        yield Round(shared, low, mine, first, end, *common)
+        yield Round(shared, low, mine, first, end, *common, common_start)
         if several:
             code.set(waiting, waiting & ~active)
             code.set(more, any_of(waiting))

@@ -153,11 +153,11 @@ def _type_steps(spec: Spec, tensor: Parameter) -> Steps:
         return
 
     def accepted(dtype: str) -> dict[str, bool]:
-        others = [other for other, one in DTYPES.items() if other not in NAMED_TYPES and one.computed_in == dtype]
+        others = [other for other, one in DTYPES.items() if one.limits and one.size >= 4 and one.computed_in == dtype]
         return dict.fromkeys([stored_as(dtype), *others], True)
 
     expected = _by_type(spec, tensor, lambda one: one if packing(one) == 1 else f"{one}, packed in {stored_as(one)}")
-    reason = "" if variable in DTYPES else f", like the parameter `{variable}`"
+    reason = "" if spec.has_fixed_type(tensor) else f", like the parameter `{variable}`"
     fits = ["in", actual, _by_type(spec, tensor, accepted)]
     yield given | _check(fits, should, expected, f"{reason}, but is ", actual)
 
@@ -189,7 +189,7 @@ def _size_stages(spec: Spec, defaults: list[Json]) -> list[list[Json]]:
             each = _by_type(spec, tensor, packing) if axis == len(tensor.shape) - 1 else 1
             if each != 1:
                 found[True, extent.op == "size"] += _readings(spec, tensor, extent, ["mul", length, each])
-            if each == 1 or tensor.type not in DTYPES:
+            if each == 1 or not spec.has_fixed_type(tensor):
                 guard = {} if each == 1 else {"unless": ["lt", 1, each]}
                 found[False, extent.op == "size"] += [one | guard for one in _readings(spec, tensor, extent, length)]
     exact, every = found[False, False], found[False, False] + found[True, False]
@@ -284,7 +284,7 @@ def _stored_shape(spec: Spec, tensor: Parameter) -> Any:
 def _by_type(spec: Spec, tensor: Parameter, fact: Callable[[str], Any]) -> Any:
     """A tree for a fact about a tensor's type, which the call may choose."""
     choices = OPEN_TYPES if tensor.type in spec.type_variables else NAMED_TYPES
-    first, *others = table = {one: fact(one) for one in ([tensor.type] if tensor.type in DTYPES else choices)}
+    first, *others = table = {one: fact(one) for one in ([tensor.type] if spec.has_fixed_type(tensor) else choices)}
     if any(table[one] != table[first] for one in others):
         return ["at", table, tensor.type]
     return ["text", table[first]] if isinstance(table[first], str) else table[first]

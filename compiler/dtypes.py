@@ -26,19 +26,26 @@ class DType:
     def size(self) -> int:
         return self.numpy.itemsize
 
+    @property
+    def wraps(self) -> bool:
+        """Whether it is an integer that is computed on as the i32 with the same bits."""
+        return self.numpy.kind == "u" and self.size == 4
+
 
 DTYPES = {
     "f32": DType(np.dtype(np.float32), "f32", open=True),
     "f16": DType(np.dtype(np.float16), "f32", open=True, matrix=True),
     "bf16": DType(np.dtype(ml_dtypes.bfloat16), "f32", open=True, matrix=True),
     "i32": DType(np.dtype(np.int32), "i32", (I32_MIN, I32_MAX)),
+    "u32": DType(np.dtype(np.uint32), "i32", (0, 2**32 - 1)),
+    "i16": DType(np.dtype(np.int16), "i32", (-(2**15), 2**15 - 1)),
+    "u16": DType(np.dtype(np.uint16), "i32", (0, 2**16 - 1)),
     "i8": DType(np.dtype(np.int8), "i32", (-128, 127), matrix=True),
     "u8": DType(np.dtype(np.uint8), "i32", (0, 255)),
     "u4": DType(np.dtype(np.uint8), "i32", (0, 15), packed_in="u8"),
     "bool": DType(np.dtype(np.bool_), "bool"),
     "f64": DType(np.dtype(np.float64), "f64", tensor=False),
     "i64": DType(np.dtype(np.int64), "i32", (-(2**63), 2**63 - 1), tensor=False),
-    "u32": DType(np.dtype(np.uint32), "i32", (0, 2**32 - 1), tensor=False),
 }
 
 FLOATS = tuple(name for name, row in DTYPES.items() if row.computed_in in ("f32", "f64"))
@@ -48,3 +55,5 @@ TENSOR_TYPES = tuple(name for name, row in DTYPES.items() if row.tensor)
 SCALAR_TYPES = tuple(name for name in TENSOR_TYPES if DTYPES[name].computed_in == name)
 NAMED_TYPES = (*TENSOR_TYPES, "f64")
 """The types that a spec can name."""
+RESERVED_TYPES = ("f64", "f32", "f16", "bf16", "i32", "i8", "u8", "u4", "bool")
+"""Any other type's name may also be a spec's own dimension or index, so that a new type breaks no spec."""

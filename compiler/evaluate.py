@@ -211,7 +211,14 @@ class _Machine:
                 return self.load(node, frame, held)
             case "attend":
                 return self.value(self.expanded[node], frame)
+            case "bitcast" if (source := node.args[0]).op == "load":  # as stored, which keeps the payload of a NaN
+                stored = self.load(source, frame, DTYPES[source.dtype].numpy.type)
+                return _Value(operations.bitcast(stored.array, source.dtype, node.dtype), stored.axes)
         args, axes = _aligned([self.value(arg, frame) for arg in node.args])
+        if node.op == "lookup":
+            return _Value(node.attr.at(args[0]), axes)
+        if node.op == "bitcast":
+            return _Value(operations.bitcast(args[0], node.args[0].dtype, node.dtype), axes)
         if node.op == "convert":
             exact = node.args[0].op == "load" and node.dtype == "f32" and node.args[0].dtype != "f64"
             return _Value(np.asarray(args[0], held) if exact else operations.convert(args[0], node.dtype), axes)

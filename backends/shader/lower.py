@@ -5,6 +5,7 @@ import weakref
 from functools import partial
 
 from deg.backends.compiled import Shader
+from deg.backends.lookups import bound_lookups
 from deg.backends.shader.as_written import fence_regroupings
 from deg.backends.shader.control import mark_uniform, name_loop_bounds, prefetch_loads
 from deg.backends.shader.distribute import distribute
@@ -22,6 +23,7 @@ _mains: weakref.WeakKeyDictionary[Kernel, dict[str, tuple[Main, dict[Target, Sha
 def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
     passes: Passes[Kernel] = [
         expand_range_tests,
+        bound_lookups,
         fence_regroupings,
         hold_totals_in_fragments,
         partial(distribute, shared_bytes=plan.target.shared_bytes),

@@ -14,14 +14,16 @@ from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, spell, templa
 from deg.backends.shader import instructions
 from deg.backends.shader.dialects import DIALECTS, Dialect
 from deg.backends.shader.instructions import Butterfly, WriteBits, WriteWords
+from deg.backends.shader.lookups import hold
 from deg.backends.shader.options import InFragments, ShaderOptions
 from deg.backends.shader.words import COUNTS
-from deg.compiler.dtypes import FLOATS, HALVES, I32_MIN
+from deg.compiler.dtypes import DTYPES, FLOATS, HALVES, I32_MIN
 from deg.compiler.errors import UnsupportedError
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import VECTOR_BYTES
+from deg.compiler.ir.table import Table
 from deg.compiler.ir.tile import Assign, Barrier, Block, Instruction, Kernel, Let, While
 from deg.compiler.target import Target
 
@@ -56,6 +58,7 @@ class _Shader(Listing):
         self.dialect, pieces = dialect, dict(plan.program.variant.pieces)
         self.butterflies: dict[Butterfly, int] = {}
         """Each with the highest base at which it runs."""
+        self.tables: dict[Table, str] = {}
         self.storage = {
             one.name: Storage(self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1))
             for one in kernel.buffers
@@ -65,6 +68,8 @@ class _Shader(Listing):
     def literal(self, value: Expr) -> Text:
         if value.dtype == "bool":
             return Text("true" if value.attr else "false")
+        if DTYPES[value.dtype].wraps:
+            return Text(f"{value.attr % 2**32}u")
         if value.dtype not in FLOATS:
             return Text(
                 f"({I32_MIN + 1} - 1)" if value.attr == I32_MIN else str(value.attr), OTHER if value.attr < 0 else ATOM
@@ -109,6 +114,8 @@ class _Shader(Listing):
                 return Text(f"{storage.name}_load{COUNTS[value.dtype]}({codes})")
             case "shared":
                 return Text(f"tile[{codes}]" if value.dtype == "u32x4" else f"deg_shared_word({codes})")
+            case "lookup":
+                return Text(f"deg_{self.tables.setdefault(value.attr, f'table{len(self.tables)}')}({codes})")
             case "part":
                 return Text(f"{operands[0].within(ATOM)}.{'xyzw'[value.attr]}")
             case "vector":
@@ -184,6 +191,7 @@ class Main:
     runs: int
     butterflies: dict[Butterfly, int]
     scaled_rows: int
+    tables: dict[Table, str]
 
 
 def main_of(kernel: Kernel, code: Kernel, plan: Plan, language: str) -> Main:
@@ -194,7 +202,9 @@ def main_of(kernel: Kernel, code: Kernel, plan: Plan, language: str) -> Main:
     text = macros.block(listing.block(listing.body), "  ", listing.dialect.types)
     fields = [(listing.fields[host.name_of(one)], "f32" if one.dtype == "f32" else "i32") for one in kernel.parameters]
     helpers = set(re.findall(r"\bdeg_(\w+)\(", text))
-    return Main(text, helpers, listing.storage, fields, memory.runs, listing.butterflies, memory.scaled_rows)
+    return Main(
+        text, helpers, listing.storage, fields, memory.runs, listing.butterflies, memory.scaled_rows, listing.tables
+    )
 
 
 def render(kernel: Kernel, body: Main, plan: Plan, target: Target) -> Shader:
@@ -213,6 +223,7 @@ def render(kernel: Kernel, body: Main, plan: Plan, target: Target) -> Shader:
         storage=body.storage,
         fields=body.fields,
         scaled_rows=body.scaled_rows,
+        tables=hold(body.tables, target.shared_bytes - needed),
         program=plan.program,
         kernel=kernel,
         target=target,

@@ -57,6 +57,8 @@ class Layout:
                 result = self.code.fetch(value, *args)
             else:
                 result = rebuild(value, args)
+                if result.op == "bitcast":
+                    result = self.code.codec.bitcast(result.args[0], result.dtype)
                 if label := self.code.kernel.labels.get(value):
                     self.code.labels.setdefault(result, label)
             self.done[key] = result

@@ -93,6 +93,9 @@ class Codec:
             word = node(f"{value.dtype}_bits", "u32", (value,))
         return word if width == 4 else node("low_bits", "u32", (word, const(8 * width)))
 
+    def bitcast(self, value: Expr, dtype: str) -> Expr:
+        return self.decode(dtype, self.bits(value), const(0))
+
     def word(self, values: Sequence[Expr]) -> Expr:
         """The word that holds these neighbours."""
         dtype, step = values[0].dtype, 32 // len(values)

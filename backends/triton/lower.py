@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 from deg.backends.compiled import TritonFunction
+from deg.backends.lookups import bound_lookups
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
 from deg.backends.triton.printer import render
@@ -20,6 +21,7 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
     passes: Passes[Kernel] = [
         partial(mask_accumulators, architecture=plan.target.architecture),
         expand_range_tests,
+        bound_lookups,
         transpose_operands,
         partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
         keep_bounds_current,

@@ -7,6 +7,7 @@ import numpy as np
 
 from deg.backends.compiled import Descriptor, TritonFunction
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
+from deg.backends.triton.lookups import hold
 from deg.backends.triton.options import Hint, TritonOptions, Use
 from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
 from deg.compiler.ir import host, tile
@@ -19,7 +20,8 @@ from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
 
 TYPES = {
     "f64": "tl.float64", "f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16", "i64": "tl.int64",
-    "i32": "tl.int32", "i8": "tl.int8", "u8": "tl.uint8", "bool": "tl.int1",
+    "i32": "tl.int32", "u32": "tl.uint32", "i16": "tl.int16", "u16": "tl.uint16", "i8": "tl.int8", "u8": "tl.uint8",
+    "bool": "tl.int1",
 }  # fmt: skip
 
 _SAME_NAME = ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")
@@ -59,6 +61,8 @@ class _Triton(Listing):
         self.descriptors = {one: self.namer.suffixed(one.buffer, "_blocks") for one in descriptors}
         self.parameters = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
         self.lanes = {one: self.namer.local(f"along_{one.attr.name}") for one in nodes if one.op == "lane"}
+        tables = dict.fromkeys(one.attr for one in nodes if one.op == "lookup")
+        self.tables = {one: hold(self.namer.local("table"), one, plan.target.architecture) for one in tables}
 
     @staticmethod
     def descriptor_of(value: Expr) -> Descriptor:
@@ -135,6 +139,11 @@ class _Triton(Listing):
                 return Text(self.lanes[value])
             case "convert", (source,):
                 return Text(self.convert(self.text(source).code, source.dtype, value.dtype))
+            case "bitcast", (source,):
+                return Text(_bitcast(self.text(source).code, source.dtype, value.dtype))
+            case "lookup", (index,):
+                word = f"{self.tables[value.attr].reader}({self.tables[value.attr].name}, {self.text(index).code})"
+                return Text(word if value.dtype == "i32" else _bitcast(word, "i32", value.dtype))
             case "fetch", _ if coarse := _without_repeats(value):
                 return self.repeated(*coarse, axes)
             case "fetch", (offset, mask):
@@ -216,6 +225,16 @@ class _Triton(Listing):
         return line
 
 
+def _bitcast(code: str, source: str, dtype: str) -> str:
+    if dtype != "i32" and dtype not in FLOATS:
+        return f"tl.cast({code}, {TYPES[dtype]})"
+    if (bits := 8 * DTYPES[dtype if source == "i32" else source].size) == 32:
+        return f"tl.cast({code}, {TYPES[dtype]}, bitcast=True)"
+    if source == "i32":
+        return f"tl.cast(tl.cast({code}, tl.uint{bits}), {TYPES[dtype]}, bitcast=True)"
+    return f"tl.cast(tl.cast({code}, tl.uint{bits}, bitcast=True), tl.int32)"
+
+
 def _starts_on_a_multiple(count: Expr, divisor: Expr) -> bool:
     """If so, the remainder is the lane's, which Triton knows for each register as it compiles."""
     axes, size = axes_of(count), static(divisor)
@@ -249,7 +268,7 @@ def _without_repeats(fetch: Expr) -> tuple[Expr, int] | None:
 
 def _literal(value: Expr) -> str:
     if value.dtype not in FLOATS:
-        return str(int(value.attr))
+        return str(int(value.attr) % 2**32 if DTYPES[value.dtype].wraps else int(value.attr))
     with np.errstate(over="ignore"):
         number = value.attr if value.dtype == "f64" else np.float32(value.attr)
     return str(number) if math.isfinite(number) else f'float("{number}")'
@@ -273,10 +292,11 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         floats=FLOATS,
         parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
         lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
+        tables=listing.tables.values(),
     )
     helpers = set(re.findall(r"\bdeg_(\w+)\(", function))
     source = template("triton/module.jinja").render(
-        program=plan.program, target=plan.target, helpers=helpers, function=function
+        program=plan.program, target=plan.target, helpers=helpers, function=function, tables=listing.tables.values()
     )
     warp = 64 if plan.target.architecture.startswith("gfx9") else 32
     options = {

@@ -58,7 +58,7 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
         elif parameter and parameter.kind == "scalar":
             scalars[name] = _literal(spec, option.value, parameter.type)
         elif parameter and parameter.kind != "out":
-            tensors[name] = _nested(spec, option.value, parameter.type if parameter.type in DTYPES else "f32")
+            tensors[name] = _nested(spec, option.value, parameter.type if spec.has_fixed_type(parameter) else "f32")
         elif name == "tolerance":
             tolerance = float(_literal(spec, option.value, "f32"))
             if not tolerance >= 0:
@@ -79,6 +79,7 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
 def _literal(spec: Spec, syntax: ast.expr, dtype: str) -> Any:
     value = static(Translator(spec.source).number(syntax, spec.shared, dtype in FLOATS))
     limits = DTYPES[dtype].limits or (0, 1)
+    value = value % 2**32 if isinstance(value, int) and DTYPES[dtype].wraps else value
     if value is None or (dtype not in FLOATS and (isinstance(value, float) or not limits[0] <= value <= limits[1])):
         raise spec.source.error(syntax, f"this is not a value of type {dtype}", "Give a plain number that fits it.")
     return value

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Callable
 from functools import partial
 
-from deg.compiler.dtypes import FLOATS
-from deg.compiler.ir.algebra import apply, convert, equal, maximum, minimum, select, widen
+from deg.compiler.dtypes import DTYPES, FLOATS
+from deg.compiler.ir.algebra import apply, bitcast, convert, equal, maximum, minimum, select, widen
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.operations import UNARY_FLOAT
 
@@ -28,6 +28,28 @@ def cast(value: Expr, dtype: str) -> Expr:
         return minimum(maximum(convert(value, "i32"), 0), 15)
     rounded = widen(convert(value, dtype))
     return apply("round32", rounded) if dtype == "f32" and rounded.op != "load" else rounded
+
+
+def reinterpret(value: Expr, dtype: str, rounded_to: str = "") -> Expr:
+    """`bitcast`, giving a value to compute on. `rounded_to` is the type of a conversion that `value` came from.
+
+    Raises ValueError, with the cause and how to mend it.
+    """
+    row, value = DTYPES[dtype], number(value)
+    if dtype in ("bool", "f64") or value.dtype == "f64":
+        raise ValueError("`bitcast` takes neither bool nor f64", "Convert with `bool(...)` or `f32(...)`.")
+    if value.dtype in FLOATS:
+        if dtype in FLOATS:
+            raise ValueError("`bitcast` to a float type takes an integer", f"To round a float, write `{dtype}(x)`.")
+        if row.size < 4:
+            source = value.args[0].dtype if value.op == "convert" else rounded_to
+            alike = [name for name in FLOATS if DTYPES[name].size == row.size and not row.packed_in]
+            if source not in alike:
+                mend = f"round it first, as in `bitcast({dtype}, {alike[0]}(x))`" if alike else "mask them"
+                raise ValueError(f"this float's bits do not fit {dtype}", f"Take them as i32, or {mend}.")
+            value = convert(value, source)
+        value = bitcast(value, "i32")
+    return value & row.limits[1] if row.limits and row.packed_in else widen(bitcast(value, dtype))
 
 
 def _divide(op: str, a: Expr, b: Expr) -> Expr:
@@ -94,4 +116,4 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "silu": lambda x: x * apply("sigmoid", x),
 }
 REDUCTIONS = ("sum", "mean", "max", "min")
-BUILTINS = (*FUNCTIONS, *REDUCTIONS, "attend", "len", "range")
+BUILTINS = (*FUNCTIONS, *REDUCTIONS, "attend", "bitcast", "len", "range")

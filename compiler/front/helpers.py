@@ -11,7 +11,7 @@ from deg.compiler.ir.expr import const
 
 _ALLOWED = (
     *BINARY, ast.BinOp, ast.UnaryOp, ast.USub, ast.UAdd, ast.Not, ast.BoolOp, ast.And, ast.Or, ast.Compare, ast.IfExp,
-    ast.Name, ast.Load, ast.Store, ast.Constant, ast.Subscript, ast.Tuple, ast.Slice, ast.Call, ast.keyword,
+    ast.Name, ast.Load, ast.Store, ast.Constant, ast.Subscript, ast.Tuple, ast.List, ast.Slice, ast.Call, ast.keyword,
     ast.GeneratorExp, ast.comprehension, ast.Dict, ast.DictComp, ast.Assign, ast.Return,
 )  # fmt: skip
 

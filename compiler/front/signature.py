@@ -7,6 +7,7 @@ from deg.compiler.dtypes import FLOATS, NAMED_TYPES, SCALAR_TYPES, TENSOR_TYPES
 from deg.compiler.front.source import Source, suggest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.front.translate import Translator, items_of
+from deg.compiler.front.usage import is_spare
 from deg.compiler.front.values import Scope, Type
 from deg.compiler.ir import host
 from deg.compiler.ir.algebra import convert
@@ -100,17 +101,22 @@ class _Signature(Translator):
             case []:
                 raise self.fail(form, "a tensor has at least one axis", "Write `f32[1]`, or a scalar: `x: f32`.")
             case [ast.Starred(ast.Name(name) as first), *rest]:
-                if name in self.scope and name not in self.dimensions:
+                if name in self.scope and name not in self.dimensions and not is_spare(name, self.scope):
                     raise self.fail(first, f"`{name}` is not a dimension", "After `*`, put a name of its own.")
                 items = [first, *rest]
         shape = tuple(self.dimension(item) for item in items)
         return Parameter(argument.arg, kind, dtype, argument, keyword_only, shape, texts, texts[0].startswith("*"))
 
     def dimension(self, syntax: ast.expr) -> Expr:
+        calls = [part for part in ast.walk(syntax) if isinstance(part, ast.Call)]
+        words = [call.func for call in calls]
+        words += [first for call in calls if self.source.quote(call.func) == "bitcast" for first in call.args[:1]]
         for part in ast.walk(syntax):
             if isinstance(part, ast.Starred):
                 raise self.fail(part, "only the first axis can stand for several", "Write `T[*R, C]`.")
-            if isinstance(part, ast.Name) and part.id not in self.scope:
+            if isinstance(part, ast.Name) and (
+                part.id not in self.scope or (is_spare(part.id, self.scope) and part not in words)
+            ):
                 if part.id in (*self.annotations, *self.type_variables):
                     what = f"`{part.id}` is a {'parameter' if part.id in self.annotations else 'type'}, not a dimension"
                     raise self.fail(part, what, "Choose another name for one of them.")

@@ -77,6 +77,11 @@ class Spec:
         """The dimensions that are not compiled in."""
         return (self.batch, *self.dynamic) if self.batch else self.dynamic
 
+    def has_fixed_type(self, tensor: Parameter) -> bool:
+        """Whether no call can choose it. A `dtype` parameter may have a type's name."""
+        chosen = self.parameters.get(tensor.type)
+        return tensor.type not in self.type_variables and not (chosen and chosen.kind == "dtype")
+
     @property
     def text(self) -> str:
         return "\n".join(self.source.lines[self.syntax.lineno - 1 : self.syntax.end_lineno])

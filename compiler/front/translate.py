@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from deg.compiler.dtypes import FLOATS, I32_MAX
 from deg.compiler.front import comprehensions
 from deg.compiler.front.comprehensions import Comprehension
-from deg.compiler.front.functions import BINARY, BITWISE, FUNCTIONS, REDUCTIONS, cast, number, real, truth
+from deg.compiler.front.functions import BINARY, BITWISE, FUNCTIONS, REDUCTIONS, cast, number, real, reinterpret, truth
 from deg.compiler.front.source import MAX_NESTING, MAX_NODES, Source, mend_for, suggest
 from deg.compiler.front.substitution import Substitutions
+from deg.compiler.front.tables import read_table
 from deg.compiler.front.values import (
     Bare,
     Builtin,
@@ -108,7 +109,8 @@ class Translator:
     def numbers(self, syntax: Sequence[ast.expr], scope: Scope) -> list[Expr]:
         """The operands of one operation."""
         values = [self.operand(one, scope) for one in syntax]
-        return [self.settle(value, _any_float(values)) for value in values]
+        floats = _any_float(values)
+        return [self.settle(value, floats) for value in values]
 
     def integer(self, syntax: ast.expr, scope: Scope, role: str) -> Expr:
         return self._whole(syntax, self.operand(syntax, scope), role)
@@ -153,6 +155,8 @@ class Translator:
             case ast.IfExp(test, body, orelse):
                 choose = partial(select, truth(self.number(test, scope)))
                 return self._both_ways(choose, self.operand(body, scope), self.operand(orelse, scope))
+            case ast.List():
+                return Indexed(*read_table(self.source, syntax, partial(self.numbers, scope=scope)))
             case ast.Subscript():
                 return self._subscript(syntax, scope)
             case ast.Call():
@@ -247,6 +251,8 @@ class Translator:
                 return comprehensions.reduction(kind, terms, self.substitutions)
             case Builtin("min" | "max" as kind), [_, _]:
                 return apply(kind, *self.numbers(syntax.args, scope))
+            case Builtin("bitcast"), _:
+                return self._bitcast(syntax, scope)
             case Builtin("len"), [operand]:
                 match self.value(operand, scope):
                     case Indexed((Expr() as extent, *_)):
@@ -262,6 +268,17 @@ class Translator:
             case Builtin() | Type(), _:
                 raise self.fail(syntax, f"`{name}` takes one argument, not {len(syntax.args)}", f"Write `{name}(x)`.")
         raise self.fail(syntax, f"`{name}` is {kind_of(callee)}, not a function", "Subscripts go in `[...]`.")
+
+    def _bitcast(self, call: ast.Call, scope: Scope) -> Expr:
+        if len(call.args) != 2 or not isinstance(dtype := self.value(call.args[0], scope), Type):
+            raise self.fail(call, "`bitcast` takes a type and a number", "Write `bitcast(f16, x)`.")
+        operand = call.args[1]
+        inner = self.value(operand.func, scope) if isinstance(operand, ast.Call) else None
+        value = self.number(operand, scope)
+        try:
+            return reinterpret(value, dtype.name, inner.name if isinstance(inner, Type) else "")
+        except ValueError as refusal:
+            raise self.fail(call, *refusal.args) from None
 
     def _inline(self, helper: Helper, call: ast.Call, scope: Scope) -> Value:
         definition = helper.syntax

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Container, Sequence
 
-from deg.compiler.dtypes import FLOATS
+from deg.compiler.dtypes import FLOATS, RESERVED_TYPES
 from deg.compiler.front.values import Builtin, Helper, Indexed, Large, Scope, Type
 from deg.compiler.ir.expr import Expr, const, node
 from deg.compiler.ir.program import Loop, Statement, Store, Tensor, expressions_of, loads_in, stores_in
@@ -20,16 +20,24 @@ def assigned(lines: list[ast.stmt], names: Container[str] | None) -> list[ast.Su
     ]
 
 
+def is_spare(name: str, scope: Scope) -> bool:
+    """Whether a name means only a function or an unreserved type, and so may become a dimension or an index."""
+    builtin = isinstance(scope.get(name), Builtin | Type) and not any(name in names for names in scope.maps[:-1])
+    return builtin and name not in RESERVED_TYPES
+
+
 def new_names(syntax: ast.AST, scope: Scope) -> dict[str, ast.Name]:
     """The indices that a store's subscripts introduce, from the left."""
     match syntax:
         case ast.Name(name):
-            return {} if isinstance(scope.get(name), Expr | Large | Type) else {name: syntax}
+            known = isinstance(scope.get(name), Expr | Large | Type) and not is_spare(name, scope)
+            return {} if known else {name: syntax}
         case ast.Subscript(_, inside):
             children: list[ast.AST] = [inside]
         case ast.Call(callee, arguments, keywords):
             children = [*arguments, *(keyword.value for keyword in keywords)]
             function = scope.get(getattr(callee, "id", ""))
+            children = children[function == Builtin("bitcast") :]
             if isinstance(function, Helper) or function == Builtin("len"):  # these take tensors and helpers too
                 children = [
                     one for one in children if not isinstance(scope.get(getattr(one, "id", "")), Indexed | Helper)

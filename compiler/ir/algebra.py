@@ -11,9 +11,10 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
+from deg.compiler.dtypes import DTYPES, FLOATS, HALVES, I32_MIN
 from deg.compiler.ir import operations
 from deg.compiler.ir.expr import BINDERS, NOTHING, Expr, Operand, const, fresh_index, node, static, walk
+from deg.compiler.ir.table import Table
 
 Terms = dict[Expr, int]
 
@@ -66,6 +67,10 @@ def rebuild(original: Expr, args: Sequence[Expr]) -> Expr:
         return apply(original.op, *args)
     if original.op == "convert":
         return convert(args[0], original.dtype)
+    if original.op == "bitcast":
+        return bitcast(args[0], original.dtype)
+    if original.op == "lookup":
+        return lookup(original.attr, args[0])
     return node(original.op, original.dtype, tuple(args), original.attr)
 
 
@@ -126,17 +131,49 @@ def convert(value: Expr, dtype: str) -> Expr:
     """`value` as `dtype`. Stored types, such as f16, convert only to and from the type they are computed in."""
     if value.dtype == dtype:
         return value
+    if DTYPES[dtype].wraps and value.dtype in FLOATS:
+        upper = convert(value - 2.0**31, "i32") + I32_MIN
+        value = select(value >= 2.0**31, upper, maximum(convert(value, "i32"), 0))
     if value.op == "const":
         with np.errstate(all="ignore"):
             return const(operations.convert(value.attr, dtype).item(), dtype)
-    if value.op == "convert" and value.args[0].dtype == dtype and DTYPES[dtype].size < 4:
+    if value.op == "lookup" and dtype == "f32" and max(-value.low, value.high) <= 2**24:
+        return lookup(Table(map(float, value.attr)), value.args[0])
+    lossless = DTYPES[dtype].size < 4 or DTYPES[dtype].wraps or DTYPES[value.dtype].wraps
+    if value.op == "convert" and value.args[0].dtype == dtype and lossless:
         return value.args[0]
     if dtype == "bool":
         return ~equal(value, 0)
     if (row := DTYPES[dtype]).size < 4:
         value = convert(value, row.computed_in)
         value = minimum(maximum(value, row.limits[0]), row.limits[1]) if row.limits else value
-    return node("convert", dtype, (value,))
+    return node("convert", dtype, (convert(value, "i32") if row.wraps else value,))
+
+
+def bitcast(value: Expr, dtype: str) -> Expr:
+    """An i32's low bits as a stored type, which `widen` brings to the type it is computed in; or a float's bits.
+
+    A float is taken in its own type, so an f16 gives 16 bits, and `dtype` is then an integer type.
+    """
+    if value.dtype in FLOATS and dtype != "i32":
+        return bitcast(bitcast(value, "i32"), dtype)
+    if value.dtype == "i32" and (dtype == "i32" or DTYPES[dtype].wraps):
+        return convert(value, dtype)
+    if value.op == "bitcast" and value.args[0].dtype == dtype:
+        bits = 8 * DTYPES[value.dtype].size
+        return value.args[0] if bits == 32 else value.args[0] & (1 << bits) - 1
+    if value.op == "const":
+        with np.errstate(all="ignore"):
+            return const(operations.bitcast(value.attr, value.dtype, dtype).item(), dtype)
+    return node("bitcast", dtype, (value,))
+
+
+def lookup(values: tuple[float, ...], index: Expr) -> Expr:
+    """An entry of a constant table: an f32 if any entry is a float, else an i32. Out of range it is 0."""
+    table = values if isinstance(values, Table) else Table(values)
+    if index.low == index.high or index.high < 0 or index.low >= len(table):
+        return const(table.at(index.low).item(), table.dtype)
+    return node("lookup", table.dtype, (index,), table)
 
 
 def widen(value: Expr) -> Expr:

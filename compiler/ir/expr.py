@@ -9,6 +9,8 @@ Besides the elementwise operations of `operations`, `op` is one of:
     size      attr: (name, a number that divides it). A run-time dimension, stride or offset; never negative.
     scalar    attr: the name of a scalar argument
     convert   args: the value, to `dtype`
+    bitcast   args: an i32, whose low bits are a value of `dtype`; or a float, whose bits are the low ones of this i32
+    lookup    attr: a Table; args: the index. Out of range it is 0.
 
   in the index IR (`program`):
     index     attr: its name
@@ -37,6 +39,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, ClassVar, TypeAlias
 
+from deg.compiler.dtypes import FLOATS
 from deg.compiler.ir.facts import integer_facts
 
 BINDERS = ("reduce", "segment")
@@ -158,7 +161,7 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> 
     elif op == "var":
         free = frozenset([new, *(axis.lane for axis in attr.axes)])
     new.free, new.heavy = free, heavy
-    new.host = not (free or heavy or op in ("load", "fetch", "group")) and all(arg.host for arg in args)
+    new.host = not (free or heavy or op in ("load", "fetch", "group", "bitcast")) and all(arg.host for arg in args)
     new.low, new.high, new.multiple = integer_facts(new)
     mine = _Entry(new, _forget)
     mine.key = key
@@ -181,7 +184,7 @@ def _constant(value: float, dtype: str | None) -> Expr:
     dtype = dtype or ("bool" if isinstance(value, bool) else "i32" if isinstance(value, int) else "f32")
     if dtype == "i32":
         return node("const", dtype, (), (int(value) + 2**31) % 2**32 - 2**31)
-    kind = bool if dtype == "bool" else float if "f" in dtype else int
+    kind = bool if dtype == "bool" else float if dtype in FLOATS else int
     return node("const", dtype, (), kind(value))
 
 

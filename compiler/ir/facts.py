@@ -3,6 +3,7 @@
 Both hold under wrapping: a result that may overflow has no bounds, and keeps its low zero bits.
 """
 
+import math
 from typing import Any, Protocol
 
 from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN
@@ -80,4 +81,9 @@ def _derive(value: Node) -> Facts:
             return 0, min(side.high for side in (a, b) if side.low >= 0), max(a.multiple, b.multiple)
         case "convert", (a,) if DTYPES[a.dtype].size < 4 and DTYPES[a.dtype].computed_in != "f32":
             return *(DTYPES[a.dtype].limits or (0, 1)), 1
+        case "bitcast", (a,) if DTYPES[a.dtype].size < 4:
+            return 0, 256 ** DTYPES[a.dtype].size - 1, 1
+        case "lookup", (a,):
+            entries = value.attr[max(a.low, 0) : max(a.high + 1, 0)] + (0,) * (a.low < 0 or a.high >= len(value.attr))
+            return min(entries), max(entries), power_of_two_in(math.gcd(*entries))
     return UNKNOWN

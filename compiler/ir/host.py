@@ -52,7 +52,9 @@ def is_host(value: Expr) -> bool:
 def evaluate(root: Expr, values: Values) -> Any:
     done: dict[Expr, Any] = {}
     for value in _operands_first(root):
-        if value.args:
+        if value.op == "lookup":
+            done[value] = value.attr.at(done[value.args[0]]).item()
+        elif value.args:
             done[value] = OPERATIONS[_operation(value)](*[done[arg] for arg in value.args])
         else:
             done[value] = value.attr if value.op == "const" else values[name_of(value)]
@@ -66,7 +68,10 @@ def tree(root: Expr, largest_part: int = _PLAIN_TREE) -> Any:
     named: list[Any] = []
     for value in _operands_first(root):
         sizes[value] = 1 + sum(sizes[arg] for arg in value.args)
-        if value.args:
+        if value.op == "lookup":  # both ends of the list are the 0 of an index out of range
+            place = ["min", ["max", ["add", trees[value.args[0]], 1], 0], len(value.attr) + 1]
+            trees[value] = ["at", ["list", 0, *map(number, value.attr), 0], place]
+        elif value.args:
             trees[value] = [_operation(value), *[trees[arg] for arg in value.args]]
         else:
             trees[value] = number(value.attr) if value.op == "const" else name_of(value)

@@ -21,11 +21,20 @@ def held_as(dtype: str) -> type[np.generic]:
 def convert(value: Any, dtype: str) -> Any:
     """Rounds to a float type, or truncates and saturates to an integer type."""
     value = np.asarray(value)
-    if limits := DTYPES[dtype].limits:
+    if DTYPES[dtype].wraps:  # `algebra.convert` has made it an integer
+        value = value.astype(np.int64)
+    elif limits := DTYPES[dtype].limits:
         value = np.clip(np.nan_to_num(value.astype(np.float64)), *limits)
     elif dtype != "f32":  # f32 is the working type: only `round32` and stores round to it
         value = value.astype(DTYPES[dtype].numpy)
     return value.astype(held_as(dtype), copy=False)
+
+
+def bitcast(value: Any, source: str, dtype: str) -> Any:
+    """The low bits of an integer as a stored type, or the bits of a float as an integer."""
+    if source in FLOATS:
+        return np.asarray(value).astype(DTYPES[source].numpy).view(f"u{DTYPES[source].size}").astype(np.int32)
+    return np.asarray(value).astype(f"u{DTYPES[dtype].size}").view(DTYPES[dtype].numpy).astype(held_as(dtype))
 
 
 def _sigmoid(x: Any) -> Any:

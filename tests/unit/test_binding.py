@@ -99,7 +99,7 @@ REFUSALS = [
     ("embedding", [X[0], [None]], {}, "`ids` should be a list of numbers, but holds object"),
     (
         "causal_conv_silu", [X, ones(8, 2)], {"ACC": "double"},
-        "`ACC` should be one of f32, f16, bf16, i32, i8, u8, u4, bool, f64, but is 'double'",
+        "`ACC` should be one of f32, f16, bf16, i32, u32, i16, u16, i8, u8, u4, bool, f64, but is 'double'",
     ),
     (
         "pad", [W, -9], {},

@@ -88,6 +88,8 @@ def narrow_types(value: Expr) -> set[str]:
             return {half for half in HALVES if convert(convert(value, "f32"), half).attr == value.attr}
         case _ if value.dtype == "bool" or (value.dtype == "i32" and value.low >= -256 and value.high <= 256):
             return set(HALVES)
+        case "lookup", _:
+            return set.intersection(*[narrow_types(const(entry)) for entry in {*value.attr}])
         case "convert", (source,) if value.dtype == "f32":
             return (
                 {source.dtype} if source.dtype in HALVES else set() if source.dtype == "f64" else narrow_types(source)

@@ -6,6 +6,9 @@ export interface Values {
   f16: Float32Array;
   bf16: Float32Array;
   i32: Int32Array;
+  u32: Uint32Array;
+  i16: Int16Array;
+  u16: Uint16Array;
   i8: Int8Array;
   u8: Uint8Array;
   bool: Uint8Array;

@@ -20,6 +20,15 @@ function toBfloat16(values) {
   return new Uint16Array(words.map((word) => (isNan(word) ? 0x7fc0 : (word + 0x7fff + ((word >>> 16) & 1)) >>> 16)));
 }
 
+/**
+ * @param {any} Typed The typed array that holds them.
+ * @param {number} low @param {number} high @param {string[]} arrays @returns {Format}
+ */
+function integers(Typed, low, high, arrays = []) {
+  const view = (/** @type {ArrayLike<number> | ArrayBuffer} */ data) => new Typed(data);
+  return { size: Typed.BYTES_PER_ELEMENT, arrays, range: [low, high], encode: view, decode: view };
+}
+
 /** @type {Record<DType, Format>} */
 export const FORMATS = {
   f32: {
@@ -40,34 +49,13 @@ export const FORMATS = {
     encode: toBfloat16,
     decode: (bytes) => new Float32Array(new Uint32Array(new Uint16Array(bytes)).map((half) => half << 16).buffer),
   },
-  i32: {
-    size: 4,
-    arrays: ["Int32Array", "Uint32Array", "Int16Array", "Uint16Array"],
-    range: [-(2 ** 31), 2 ** 31 - 1],
-    encode: (values) => new Int32Array(values),
-    decode: (bytes) => new Int32Array(bytes),
-  },
-  i8: {
-    size: 1,
-    arrays: ["Int8Array"],
-    range: [-128, 127],
-    encode: (values) => new Int8Array(values),
-    decode: (bytes) => new Int8Array(bytes),
-  },
-  u8: {
-    size: 1,
-    arrays: ["Uint8Array", "Uint8ClampedArray"],
-    range: [0, 255],
-    encode: (values) => new Uint8Array(values),
-    decode: (bytes) => new Uint8Array(bytes),
-  },
-  bool: {
-    size: 1,
-    arrays: [],
-    range: [0, 1],
-    encode: (values) => new Uint8Array(values),
-    decode: (bytes) => new Uint8Array(bytes),
-  },
+  i32: integers(Int32Array, -(2 ** 31), 2 ** 31 - 1, ["Int32Array", "Uint32Array", "Int16Array", "Uint16Array"]),
+  u32: integers(Uint32Array, 0, 2 ** 32 - 1),
+  i16: integers(Int16Array, -(2 ** 15), 2 ** 15 - 1),
+  u16: integers(Uint16Array, 0, 2 ** 16 - 1),
+  i8: integers(Int8Array, -128, 127, ["Int8Array"]),
+  u8: integers(Uint8Array, 0, 255, ["Uint8Array", "Uint8ClampedArray"]),
+  bool: integers(Uint8Array, 0, 1),
 };
 
 /** @param {string} dtype */

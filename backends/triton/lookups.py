@@ -1,0 +1,38 @@
+"""How a Triton function holds a constant table, for which the language has no form of its own."""
+
+from dataclasses import dataclass
+
+from deg.compiler.ir.table import Table
+
+_WARP = 32
+_ROW = 64  # the entries that one chain of selects builds
+
+
+@dataclass(frozen=True)
+class HeldTable:
+    name: str
+    form: str
+    """lanes: each lane of a warp holds an entry, and a lookup is a shuffle.
+    global: an array that PTX declares.
+    host: an array of the interpreter's process.
+    tensor: a value that selects build and `tl.gather` reads, which any GPU can do."""
+    words: list[int]
+
+    @property
+    def rows(self) -> list[list[int]]:
+        """The words padded to a power of two, in rows that give them back when interleaved pair by pair."""
+        rows = [self.words + [0] * ((1 << max(len(self.words) - 1, 1).bit_length()) - len(self.words))]
+        while len(rows[0]) > _ROW:
+            rows = [row[start::2] for row in rows for start in (0, 1)]
+        return rows
+
+    @property
+    def reader(self) -> str:
+        """The helper that looks up an entry."""
+        return {"lanes": "deg_shuffle", "tensor": "deg_gather"}.get(self.form, "deg_entry")
+
+
+def hold(name: str, table: Table, architecture: str) -> HeldTable:
+    if architecture.startswith("sm_"):
+        return HeldTable(name, "lanes" if len(table) <= _WARP else "global", table.words)
+    return HeldTable(name, "host" if architecture == "interpreter" else "tensor", table.words)

@@ -72,13 +72,14 @@ def calls_in(action):
         nonlocal count
         count += 1
 
-    gc.collect()  # or each expression that earlier tests left would count as a call, if it were freed meanwhile
+    gc.disable()  # or each expression that earlier tests left would count as a call, if it were freed meanwhile
     previous = sys.gettrace()
     sys.settrace(tally)
     try:
         action()
     finally:
         sys.settrace(previous)
+        gc.enable()
     return count
 
 

@@ -112,6 +112,18 @@ def test_reductions_over_nothing(backend, load):
     assert (y.tolist(), z.tolist()) == ([0, 0, -INF, INF], [LEAST, MOST])
 
 
+def test_a_filter_that_an_absent_input_always_fails(backend, load):
+    kernel = load("""
+        @kernel
+        def none(x: f32[R, C], wanted: f32[C] = 0, *, y: out(f32[R])):
+            s: state(f32[R])
+            for t in 2:
+                s[r] += sum(x[r, c] for c in C if wanted[c] == 2) + 1
+            y[r] = s[r]
+    """).none
+    assert call(kernel, backend, normal(2, 33)).tolist() == [2, 2]
+
+
 def test_a_size_of_one_does_not_change_a_range(backend, load):
     """`i * STEP` is then `i`, but it is still not a bare subscript."""
     kernel = load("""

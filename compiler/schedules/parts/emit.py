@@ -136,7 +136,12 @@ class Emitter(Builder):
         args = [self.value(arg, scope) for arg in value.args]
         if value.op == "add":
             return plus(*args)
-        if value.op == "select" and const(0, value.dtype) in args[1:] and value.dtype != "bool":
+        if (
+            value.op == "select"
+            and const(0, value.dtype) in args[1:]
+            and value.dtype != "bool"
+            and args[0].op != "const"
+        ):
             kept, wanted = (args[1], args[0]) if args[2] is const(0, value.dtype) else (args[2], ~args[0])
             fetch = kept.args[0] if kept.op == "convert" else kept
             if fetch.op == "fetch" and {*axes_of(wanted)} < {*axes_of(fetch)}:  # a mask is cheaper than a select

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from deg.compiler.dtypes import DTYPES, FP8
 from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedError
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.elaborate import elaborate
@@ -19,12 +20,13 @@ from deg.runtime import discovery
 from deg.runtime.device import Device
 from deg.samples import Arguments, arguments_for, poison, with_rows
 
-TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.6e-2}
-"""The most that ‖got − want‖ / ‖want‖ may be."""
+TOLERANCES = {"f32": 2e-5, "f16": 2e-3, "bf16": 1.6e-2, "e4m3": 2e-3, "e5m2": 2e-3}
+"""The most that ‖got − want‖ / ‖want‖ may be. Matrix units sum fp8 in about as many bits as an f16 has."""
 
 Outputs = dict[str, np.ndarray]
 
 _GUARD = 64  # elements on each side of an output, which no kernel may touch
+_FLIPPED = 0.02  # the share of an fp8 result that may have been so near a tie as to round the other way
 _HUGE = 1e30  # from here up, a step on the way to a result may overflow f32
 _GROWN_BATCHES = (5, 4, 2)  # the first that the kernel takes
 
@@ -64,6 +66,8 @@ def compare(got: np.ndarray, want: np.ndarray, tolerance: float, name: str = "re
     """Returns the relative error, or raises Mismatch. NaN always fails, and infinities must be the same."""
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         raise Mismatch(f"`{name}` is {got.dtype}{list(got.shape)}, and should be {want.dtype}{list(want.shape)}")
+    if tolerance and got.dtype in [DTYPES[name].numpy for name in FP8]:
+        got = _with_ties_settled(got, want)
     got, want = got.astype(np.float64), want.astype(np.float64)
 
     def mismatch(what: str, badness: np.ndarray) -> Mismatch:
@@ -84,6 +88,12 @@ def compare(got: np.ndarray, want: np.ndarray, tolerance: float, name: str = "re
         limit = f"over the tolerance of {tolerance:.1e}" if tolerance else "and must be exact"
         raise mismatch(f"is off by {error:.1e}, {limit}", np.abs(difference))
     return error
+
+
+def _with_ties_settled(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """One step of fp8 would swamp any tolerance, so a few results may be the reference's neighbour."""
+    flipped = (np.abs(got.view(np.uint8).astype(int) - want.view(np.uint8)) == 1) & np.isfinite(got)
+    return np.where(flipped, want, got) if flipped.sum() <= math.ceil(_FLIPPED * got.size) else got
 
 
 def comparable(got: np.ndarray, want: np.ndarray, wild: bool = False) -> tuple[np.ndarray, np.ndarray]:

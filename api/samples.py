@@ -24,7 +24,7 @@ Arguments = dict[str, Any]
 
 _MEAN = 0.25  # with a mean of zero, a term that is dropped or counted twice could hide
 _EXPONENT_BIT = 0x40  # in the byte that holds a float's sign, the highest of its exponent
-_NEEDS_POSITIVE = {"log": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1, "quick_div": 1}
+_NEEDS_POSITIVE = {"log": 0, "log1p": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "pow": 0, "div": 1, "quick_div": 1}
 _KEEPS_SIGN = ("convert", "round32", "add", "min", "max", "div", "quick_div", "tanh", "erf")
 
 

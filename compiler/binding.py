@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from deg.compiler.dtypes import DTYPES, NAMED_TYPES, OPEN_TYPES
+from deg.compiler.dtypes import DTYPES, NAMED_TYPES, VARIABLE_TYPES
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr
@@ -144,8 +144,8 @@ def _type_steps(spec: Spec, tensor: Parameter) -> Steps:
     name, variable = tensor.name, tensor.type
     given, actual, should = {"needs": [f"{name}.shape"]}, f"{name}.dtype", f"`{name}` should be "
     if variable in spec.type_variables:
-        choices = f"{should}{', '.join(OPEN_TYPES[:-1])} or {OPEN_TYPES[-1]}, but is "
-        yield given | {"name": variable, **_check(["in", actual, dict.fromkeys(OPEN_TYPES, True)], choices, actual)}
+        choices = f"{should}{', '.join(VARIABLE_TYPES[:-1])} or {VARIABLE_TYPES[-1]}, but is "
+        yield given | {"name": variable, **_check(["in", actual, dict.fromkeys(VARIABLE_TYPES, True)], choices, actual)}
         yield given | {"name": variable, "value": actual}
         yield given | {"name": f"{variable}.source", "value": ["text", name]}
         like = [should, variable, ", like `", f"{variable}.source", "`, but is ", actual]
@@ -269,6 +269,8 @@ def _parameter_entry(spec: Spec, parameter: Parameter) -> Json:
     if parameter.kind == "in" and parameter.optional:
         ones = _by_type(spec, parameter, lambda one: sum(1 << at for at in range(0, 8, 8 // packing(one))))
         entry["fill"] = entry["default"] if ones == 1 else ["mul", entry["default"], ones]
+        if spec.has_fixed_type(parameter) and DTYPES[parameter.type].wraps:
+            entry["fill"] = ["mod", entry["fill"], 2**32]
     return entry
 
 
@@ -283,7 +285,7 @@ def _stored_shape(spec: Spec, tensor: Parameter) -> Any:
 
 def _by_type(spec: Spec, tensor: Parameter, fact: Callable[[str], Any]) -> Any:
     """A tree for a fact about a tensor's type, which the call may choose."""
-    choices = OPEN_TYPES if tensor.type in spec.type_variables else NAMED_TYPES
+    choices = VARIABLE_TYPES if tensor.type in spec.type_variables else NAMED_TYPES
     first, *others = table = {one: fact(one) for one in ([tensor.type] if spec.has_fixed_type(tensor) else choices)}
     if any(table[one] != table[first] for one in others):
         return ["at", table, tensor.type]

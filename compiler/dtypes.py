@@ -16,7 +16,9 @@ class DType:
     tensor: bool = True
     """Whether a spec's tensor can have it."""
     open: bool = False
-    """Whether a type variable such as `T` may stand for it."""
+    """Whether it is among those that a case stands for when it leaves a type variable open."""
+    largest: float = 0
+    """If given, it is a float whose conversions saturate here."""
     matrix: bool = False
     """Whether matrix units take it as it is."""
     packed_in: str = ""
@@ -36,6 +38,8 @@ DTYPES = {
     "f32": DType(np.dtype(np.float32), "f32", open=True),
     "f16": DType(np.dtype(np.float16), "f32", open=True, matrix=True),
     "bf16": DType(np.dtype(ml_dtypes.bfloat16), "f32", open=True, matrix=True),
+    "e4m3": DType(np.dtype(ml_dtypes.float8_e4m3fn), "f32", largest=448),
+    "e5m2": DType(np.dtype(ml_dtypes.float8_e5m2), "f32", largest=57344),
     "i32": DType(np.dtype(np.int32), "i32", (I32_MIN, I32_MAX)),
     "u32": DType(np.dtype(np.uint32), "i32", (0, 2**32 - 1)),
     "i16": DType(np.dtype(np.int16), "i32", (-(2**15), 2**15 - 1)),
@@ -50,8 +54,11 @@ DTYPES = {
 
 FLOATS = tuple(name for name, row in DTYPES.items() if row.computed_in in ("f32", "f64"))
 HALVES = tuple(name for name in FLOATS if DTYPES[name].size == 2)
+FP8 = tuple(name for name in FLOATS if DTYPES[name].size == 1)
 OPEN_TYPES = tuple(name for name, row in DTYPES.items() if row.open)
 TENSOR_TYPES = tuple(name for name, row in DTYPES.items() if row.tensor)
+VARIABLE_TYPES = tuple(name for name in TENSOR_TYPES if name in FLOATS)
+"""The types that a type variable such as `T` may stand for."""
 SCALAR_TYPES = tuple(name for name in TENSOR_TYPES if DTYPES[name].computed_in == name)
 NAMED_TYPES = (*TENSOR_TYPES, "f64")
 """The types that a spec can name."""

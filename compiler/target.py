@@ -49,5 +49,10 @@ class Target:
         return self.architecture in ("sm_90", "interpreter")
 
     @property
+    def converts_fp8(self) -> bool:
+        """Whether Triton converts it with NVIDIA's instructions. Elsewhere deg does that itself."""
+        return self.architecture.startswith("sm_") and int(self.architecture[3:]) >= 90
+
+    @property
     def is_shader(self) -> bool:
         return self.language != "triton"

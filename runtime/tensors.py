@@ -101,7 +101,7 @@ def from_list(values: Any, dtype: str | None, what: str) -> np.ndarray:
 
 
 def converted(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
-    """A dense, aligned array of this type. Integers saturate, and floats are first rounded towards zero."""
+    """A dense, aligned array of this type. Integers and fp8 saturate, and floats are first rounded towards zero."""
     row = DTYPES[dtype]
     if not np.can_cast(array.dtype, np.longdouble):
         raise ArgumentError(f"{what} should hold real numbers, but holds {array.dtype}")
@@ -115,6 +115,8 @@ def converted(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
         else:
             own = np.iinfo(array.dtype)
             array = np.clip(array, max(row.limits[0], own.min), min(row.limits[1], own.max))
+    if row.largest and array.dtype != row.numpy:
+        array = np.clip(array.astype(np.float64), -row.largest, row.largest)
     return np.require(array, row.numpy, ["C", "ALIGNED", "ENSUREARRAY"])
 
 

@@ -99,7 +99,7 @@ CALLS = [
     ("affine", {"x": None}, "`x` is missing; it should be T[*R, C]"),
     ("affine", {"x": 5}, "`x` should be {tensor} of T[*R, C], but is 5"),
     ("affine", {"x": X, "top": 1}, "`top` should be {tensor} of f32[*R], but is 1"),
-    ("affine", {"x": ones(4, dtype="i32")}, "`x` should be f32, f16 or bf16, but is i32"),
+    ("affine", {"x": ones(4, dtype="i32")}, "`x` should be f32, f16, bf16, e4m3 or e5m2, but is i32"),
     ("affine", {"x": X, "y": ones(2, 3, 4, dtype="f16")}, "`y` should be f32, like `x`, but is f16"),
     ("affine", {"x": X, "top": ones(2, 3, dtype="f16")}, "`top` should be f32, but is f16"),
     ("affine", {"x": ones()}, "`x` should have the shape [*R, C], but has []"),

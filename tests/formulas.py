@@ -94,6 +94,17 @@ def linear_int4(a):
     return {"y": F.linear(a.x, a.rounded((values - 8) * scales, "x"))}
 
 
+def linear_fp8(a):
+    (columns, depth), spread = a.w.shape, lambda scales, axis: scales.repeat_interleave(128, axis)
+    return {"y": F.linear(a.x * spread(a.xs, 1)[:, :depth], a.w * spread(spread(a.ws, 0), 1)[:columns, :depth])}
+
+
+def quantize_fp8(a):
+    depth = a.x.shape[1]
+    scales = (F.pad(a.x, (0, -depth % 128)).unflatten(1, (-1, 128)).abs().amax(-1) / 448).float().double()
+    return {"q": a.x / scales.repeat_interleave(128, 1)[:, :depth], "xs": scales}
+
+
 def embedding(a):
     known = (a.ids >= 0) & (a.ids < len(a.table))
     return {"y": F.embedding(a.ids * known, a.table) * known[..., None]}

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from deg.compiler.binding import packing
-from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES
+from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES, VARIABLE_TYPES
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Case, Spec
@@ -39,7 +39,7 @@ def read_settings(texts: Sequence[str], specs: Sequence[Spec]) -> Settings:
         name, equals, value = (part.strip() for part in text.partition("="))
         sizes = [spec for spec in specs if name in spec.dimensions]
         types = [spec for spec in specs if name in _type_names(spec)]
-        allowed = NAMED_TYPES if any(name in spec.parameters for spec in types) else OPEN_TYPES
+        allowed = NAMED_TYPES if any(name in spec.parameters for spec in types) else VARIABLE_TYPES
         if not equals:
             problem = "write NAME=VALUE, as in C=4096 or T=f16"
         elif not sizes and not types:
@@ -106,7 +106,7 @@ def fits(spec: Spec, variant: Variant) -> bool:
     optional = {name for name, one in spec.parameters.items() if one.is_tensor and one.optional}
     reusing = {name for name, one in spec.parameters.items() if one.reuses}
     names = dict(variant.sizes).keys() == sizes and dict(variant.types).keys() == set(_type_names(spec))
-    known = all(dtype in (NAMED_TYPES if name in spec.parameters else OPEN_TYPES) for name, dtype in variant.types)
+    known = all(dtype in (NAMED_TYPES if name in spec.parameters else VARIABLE_TYPES) for name, dtype in variant.types)
     tensors = {name for name, one in spec.parameters.items() if one.is_tensor}
     sets = variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
     reused = {spec.parameters[name].reuses for name in variant.aliased & reusing}
@@ -143,7 +143,7 @@ def _own_settings(spec: Spec, settings: Settings) -> Settings:
     def suits(name: str, value: int | str) -> bool:
         if isinstance(value, int):
             return name in spec.dimensions
-        return name in _type_names(spec) and (name in spec.parameters or value in OPEN_TYPES)
+        return name in _type_names(spec) and (name in spec.parameters or value in VARIABLE_TYPES)
 
     return {name: own for name, values in settings.items() if (own := [one for one in values if suits(name, one)])}
 

@@ -9,7 +9,7 @@ import sys
 from deg.backends.build import manifest
 from deg.backends.build.manifest import Json
 from deg.backends.listing import Namer, identifier, template
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.dtypes import DTYPES, FP8
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.facts import LARGEST_SIZE
 
@@ -46,6 +46,7 @@ def render(spec: Spec, entry: Json, command: str) -> str:
         spec=spec,
         entry=_literal(entry),
         dtypes=DTYPES,
+        as_bytes=FP8,
         name=function_name(spec),
         signature=_signature(spec),
         docstring=_docstring(spec.doc),

@@ -7,6 +7,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from deg.compiler.dtypes import FP8
+
 
 class Stored(NamedTuple):
     """How a shader holds a dtype."""
@@ -58,6 +60,7 @@ WGSL = _dialect(
         "f32": Stored("f32", "bitcast<f32>({0})", "bitcast<u32>({0})"),
         "f16": Stored("f32", "unpack2x16float({0}).x", read_high="unpack2x16float({0}).y", **_F16),
         "bf16": Stored("f32", "bitcast<f32>({1} << 16u)", read_high="bitcast<f32>({1} & 0xffff0000u)", **_BF16),
+        **dict.fromkeys(FP8, Stored("i32", "i32({1} & 0xffu)", "u32({0})")),  # as its code
         "i32": Stored("i32", "i32({0})", "u32({0})"),
         "u32": Stored("u32", "{1}", "{1}"),
         "i16": Stored("i32", "(i32({1} << 16u) >> 16u)", "u32({0})"),
@@ -82,6 +85,7 @@ GLSL = _dialect(
         "f32": Stored("float", "uintBitsToFloat({0})", "floatBitsToUint({0})"),
         "f16": Stored("float", "unpackHalf2x16({0}).x", read_high="unpackHalf2x16({0}).y", **_F16),
         "bf16": Stored("float", "uintBitsToFloat({1} << 16)", read_high="uintBitsToFloat({1} & 0xffff0000u)", **_BF16),
+        **dict.fromkeys(FP8, Stored("int", "int({1} & 0xffu)", "uint({0})")),
         "i32": Stored("int", "int({0})", "uint({0})"),
         "u32": Stored("uint", "{1}", "{1}"),
         "i16": Stored("int", "(int({1} << 16) >> 16)", "uint({0})"),

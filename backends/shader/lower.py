@@ -5,6 +5,7 @@ import weakref
 from functools import partial
 
 from deg.backends.compiled import Shader
+from deg.backends.fp8 import emulate_fp8
 from deg.backends.lookups import bound_lookups
 from deg.backends.shader.as_written import fence_regroupings
 from deg.backends.shader.control import mark_uniform, name_loop_bounds, prefetch_loads
@@ -25,6 +26,7 @@ def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         expand_range_tests,
         bound_lookups,
         fence_regroupings,
+        emulate_fp8,
         hold_totals_in_fragments,
         partial(distribute, shared_bytes=plan.target.shared_bytes),
         mark_uniform,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from deg.backends.compiled import Binding, Shader
+from deg.backends.fp8 import code_of
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, spell, template
 from deg.backends.shader import instructions
 from deg.backends.shader.dialects import DIALECTS, Dialect
@@ -17,7 +18,7 @@ from deg.backends.shader.instructions import Butterfly, WriteBits, WriteWords
 from deg.backends.shader.lookups import hold
 from deg.backends.shader.options import InFragments, ShaderOptions
 from deg.backends.shader.words import COUNTS
-from deg.compiler.dtypes import DTYPES, FLOATS, HALVES, I32_MIN
+from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES, I32_MIN
 from deg.compiler.errors import UnsupportedError
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr, const, static
@@ -68,6 +69,8 @@ class _Shader(Listing):
     def literal(self, value: Expr) -> Text:
         if value.dtype == "bool":
             return Text("true" if value.attr else "false")
+        if value.dtype in FP8:
+            return Text(str(code_of(value)))
         if DTYPES[value.dtype].wraps:
             return Text(f"{value.attr % 2**32}u")
         if value.dtype not in FLOATS:

@@ -1,5 +1,6 @@
 """How a Triton function holds a constant table, for which the language has no form of its own."""
 
+import hashlib
 from dataclasses import dataclass
 
 from deg.compiler.ir.table import Table
@@ -32,7 +33,9 @@ class HeldTable:
         return {"lanes": "deg_shuffle", "tensor": "deg_gather"}.get(self.form, "deg_entry")
 
 
-def hold(name: str, table: Table, architecture: str) -> HeldTable:
+def hold(table: Table, architecture: str) -> HeldTable:
+    # A generated module holds many functions, which share their helpers by name.
+    name = f"table_{hashlib.sha256(str(table.words).encode()).hexdigest()[:10]}"
     if architecture.startswith("sm_"):
         return HeldTable(name, "lanes" if len(table) <= _WARP else "global", table.words)
     return HeldTable(name, "host" if architecture == "interpreter" else "tensor", table.words)

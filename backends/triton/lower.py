@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 from deg.backends.compiled import TritonFunction
+from deg.backends.fp8 import emulate_fp8
 from deg.backends.lookups import bound_lookups
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
@@ -25,6 +26,7 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         transpose_operands,
         partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
         keep_bounds_current,
+        *([] if plan.target.converts_fp8 else [emulate_fp8]),
         keep_roundings,
     ]
     return render(run_passes(kernel, passes), plan)

@@ -6,10 +6,11 @@ import re
 import numpy as np
 
 from deg.backends.compiled import Descriptor, TritonFunction
+from deg.backends.fp8 import code_of
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
 from deg.backends.triton.lookups import hold
 from deg.backends.triton.options import Hint, TritonOptions, Use
-from deg.compiler.dtypes import DTYPES, FLOATS, HALVES
+from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES
 from deg.compiler.ir import host, tile
 from deg.compiler.ir.algebra import apply, replace, terms
 from deg.compiler.ir.expr import Expr, const, node, static, walk
@@ -21,7 +22,7 @@ from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
 TYPES = {
     "f64": "tl.float64", "f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16", "i64": "tl.int64",
     "i32": "tl.int32", "u32": "tl.uint32", "i16": "tl.int16", "u16": "tl.uint16", "i8": "tl.int8", "u8": "tl.uint8",
-    "bool": "tl.int1",
+    "bool": "tl.int1", "e4m3": "tl.float8e4nv", "e5m2": "tl.float8e5",
 }  # fmt: skip
 
 _SAME_NAME = ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")
@@ -52,6 +53,8 @@ class _Triton(Listing):
         # The interpreter truncates to bf16, and its `dot` is NumPy's, whose order of summing follows a row's place.
         self.interpreted = plan.target.architecture == "interpreter"
         self.interpretable = plan.target.architecture in ("interpreter", "")
+        self.held_as = {} if plan.target.converts_fp8 else dict.fromkeys(FP8, "u8")
+        """The types that are only moved here, which Triton then need not know."""
         nodes = list(walk(expressions(kernel.body)))
         addressed = {one.attr for one in nodes if one.op == "fetch"} | {
             t for t, writes in kernel.tensors.items() if writes
@@ -62,11 +65,14 @@ class _Triton(Listing):
         self.parameters = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
         self.lanes = {one: self.namer.local(f"along_{one.attr.name}") for one in nodes if one.op == "lane"}
         tables = dict.fromkeys(one.attr for one in nodes if one.op == "lookup")
-        self.tables = {one: hold(self.namer.local("table"), one, plan.target.architecture) for one in tables}
+        self.tables = {one: hold(one, plan.target.architecture) for one in tables}
 
     @staticmethod
     def descriptor_of(value: Expr) -> Descriptor:
         return Descriptor(value.attr.name, (value.args[2].attr.size, value.args[3].attr.size))
+
+    def held(self, dtype: str) -> str:
+        return self.held_as.get(dtype, dtype)
 
     def expanded(self, value: Expr, axes: Axes) -> Text:
         """`value`, ready to broadcast over these axes."""
@@ -87,9 +93,11 @@ class _Triton(Listing):
             return text
         if own or (value.dtype == "bool" and self.interpretable):
             return Text(f"tl.broadcast_to({text.code}, {_shape(axes)})")
-        return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[value.dtype]})")
+        return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[self.held(value.dtype)]})")
 
     def full(self, value: Expr, axes: Axes) -> str:
+        if value.dtype in FP8:
+            return _bitcast(self.full(const(code_of(value)), axes), "i32", self.held(value.dtype))
         if value.dtype in HALVES:
             return self.convert(self.full(const(value.attr, "f32"), axes), "f32", value.dtype)
         return f"tl.full({_shape(axes)}, {_literal(value)}, {TYPES[value.dtype]})"
@@ -140,14 +148,14 @@ class _Triton(Listing):
             case "convert", (source,):
                 return Text(self.convert(self.text(source).code, source.dtype, value.dtype))
             case "bitcast", (source,):
-                return Text(_bitcast(self.text(source).code, source.dtype, value.dtype))
+                return Text(_bitcast(self.text(source).code, self.held(source.dtype), self.held(value.dtype)))
             case "lookup", (index,):
                 word = f"{self.tables[value.attr].reader}({self.tables[value.attr].name}, {self.text(index).code})"
                 return Text(word if value.dtype == "i32" else _bitcast(word, "i32", value.dtype))
             case "fetch", _ if coarse := _without_repeats(value):
                 return self.repeated(*coarse, axes)
             case "fetch", (offset, mask):
-                zero = 0.0 if value.dtype in FLOATS else 0
+                zero = 0.0 if self.held(value.dtype) in FLOATS else 0
                 masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other={zero}"
                 return Text(f"tl.load({self.address(value.attr, offset, axes)}{masked})")
             case "tma", (row, column, *_):
@@ -226,7 +234,7 @@ class _Triton(Listing):
 
 
 def _bitcast(code: str, source: str, dtype: str) -> str:
-    if dtype != "i32" and dtype not in FLOATS:
+    if source not in FLOATS and dtype not in FLOATS:
         return f"tl.cast({code}, {TYPES[dtype]})"
     if (bits := 8 * DTYPES[dtype if source == "i32" else source].size) == 32:
         return f"tl.cast({code}, {TYPES[dtype]}, bitcast=True)"
@@ -305,5 +313,5 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         "enable_fp_fusion": listing.options.fuses,
     }
     options |= {"launch_pdl": True} if overlap else {}
-    buffers = tuple((one.name, one.dtype) for one in listing.pointers)
+    buffers = tuple((one.name, listing.held(one.dtype)) for one in listing.pointers)
     return TritonFunction(name, source, buffers, tuple(listing.descriptors), parameters, options)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES
+from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES, VARIABLE_TYPES
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Case, Spec
 from deg.compiler.front.translate import Translator
@@ -51,7 +51,7 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
                 raise fail(option.value, "this is not a size", f"Give a whole number from 0 to {LARGEST_SIZE}.")
         elif name in spec.type_variables or (parameter and parameter.kind == "dtype"):
             typed = any(other.is_tensor and other.type == name for other in spec.parameters.values())
-            allowed = [one for one in NAMED_TYPES if one != "f64" or not typed] if parameter else OPEN_TYPES
+            allowed = [one for one in NAMED_TYPES if one != "f64" or not typed] if parameter else VARIABLE_TYPES
             types[name] = spec.source.quote(option.value).strip("\"'")
             if types[name] not in allowed:
                 raise fail(option.value, f"`{name}` cannot be this", f"Choose from {', '.join(allowed)}.")

@@ -113,6 +113,7 @@ BITWISE = (ast.LShift, ast.RShift, ast.BitAnd, ast.BitOr, ast.BitXor)
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     **{name: partial(apply, name) for name in (*UNARY_FLOAT, "abs", "floor", "round")},
+    "ceil": lambda x: -apply("floor", -x),
     "silu": lambda x: x * apply("sigmoid", x),
 }
 REDUCTIONS = ("sum", "mean", "max", "min")

@@ -10,7 +10,8 @@ from deg.compiler.front.values import Helper, Scope, builtin_scope
 from deg.compiler.ir.expr import const
 
 _ALLOWED = (
-    *BINARY, ast.BinOp, ast.UnaryOp, ast.USub, ast.UAdd, ast.Not, ast.BoolOp, ast.And, ast.Or, ast.Compare, ast.IfExp,
+    *BINARY, ast.BinOp, ast.UnaryOp, ast.USub, ast.UAdd, ast.Invert, ast.Not, ast.BoolOp, ast.And, ast.Or,
+    ast.Compare, ast.IfExp,
     ast.Name, ast.Load, ast.Store, ast.Constant, ast.Subscript, ast.Tuple, ast.List, ast.Slice, ast.Call, ast.keyword,
     ast.GeneratorExp, ast.comprehension, ast.Dict, ast.DictComp, ast.Assign, ast.Return,
 )  # fmt: skip

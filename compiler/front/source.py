@@ -121,8 +121,6 @@ def mend_for(syntax: ast.AST) -> str:
             return "A body holds constants, asserts, definitions, stores, `if`, states and `for`."
         case ast.Attribute():
             return "Nothing has attributes. Use the dimensions by name, and swap subscripts to transpose."
-        case ast.UnaryOp(ast.Invert()):
-            return "Write `x ^ -1` for an integer, or `not x` for a truth value."
     return "Use numbers, subscripts, operators, functions and reductions; docs/language.md lists them."
 
 

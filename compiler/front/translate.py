@@ -145,6 +145,10 @@ class Translator:
                 return mapped(
                     partial(apply, "neg") if isinstance(sign, ast.USub) else number, self.operand(operand, scope)
                 )
+            case ast.UnaryOp(ast.Invert(), operand):
+                if (inverted := self.number(operand, scope)).dtype in FLOATS:
+                    raise self.fail(syntax, "`~` needs an integer", "Convert with `i32(...)`.")
+                return apply("xor", inverted, -1)
             case ast.UnaryOp(ast.Not(), operand):
                 return ~truth(self.number(operand, scope))
             case ast.BoolOp(op, operands):
@@ -242,7 +246,7 @@ class Translator:
         match callee, syntax.args:
             case Type(dtype), [operand]:
                 return cast(self.number(operand, scope, dtype in FLOATS), dtype)
-            case Builtin("abs" | "floor" | "round" as function), [operand]:  # these keep an integer one
+            case Builtin("abs" | "ceil" | "floor" | "round" as function), [operand]:  # these keep an integer one
                 return mapped(FUNCTIONS[function], self.operand(operand, scope))
             case Builtin(function), [operand] if function in FUNCTIONS:
                 return FUNCTIONS[function](self.number(operand, scope, floats=True))

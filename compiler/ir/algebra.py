@@ -11,7 +11,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from deg.compiler.dtypes import DTYPES, FLOATS, HALVES, I32_MIN
+from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES, I32_MIN
 from deg.compiler.ir import operations
 from deg.compiler.ir.expr import BINDERS, NOTHING, Expr, Operand, const, fresh_index, node, static, walk
 from deg.compiler.ir.table import Table
@@ -391,7 +391,7 @@ def _identity(op: str, args: list[Expr]) -> Expr | None:
         return const(0, a.dtype)
     if op == "fma" and static(b) == 0:
         return a * args[1]
-    if op == "round32" and (a.op == "round32" or (a.op == "convert" and a.args[0].dtype in HALVES)):
+    if op == "round32" and (a.op == "round32" or (a.op == "convert" and a.args[0].dtype in (*HALVES, *FP8))):
         return a
     return None
 

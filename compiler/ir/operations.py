@@ -25,6 +25,8 @@ def convert(value: Any, dtype: str) -> Any:
         value = value.astype(np.int64)
     elif limits := DTYPES[dtype].limits:
         value = np.clip(np.nan_to_num(value.astype(np.float64)), *limits)
+    elif largest := DTYPES[dtype].largest:
+        value = np.clip(value.astype(np.float64), -largest, largest).astype(DTYPES[dtype].numpy)
     elif dtype != "f32":  # f32 is the working type: only `round32` and stores round to it
         value = value.astype(DTYPES[dtype].numpy)
     return value.astype(held_as(dtype), copy=False)
@@ -45,7 +47,9 @@ def _sigmoid(x: Any) -> Any:
 UNARY_FLOAT: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "exp2": np.exp2,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
     "log2": np.log2,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),

@@ -15,6 +15,7 @@ from deg.compiler.ir.algebra import convert, maximum, rebuild, replace
 from deg.compiler.ir.bounds import Ranges, host_limit, never_negative
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, node
 from deg.compiler.ir.program import Domain, Store, Tensor, map_store
+from deg.compiler.passes.blocks import split_blocks
 from deg.compiler.passes.long_sums import is_part
 from deg.compiler.schedules import attention_form, contract_form, rows
 from deg.compiler.schedules.parts.emit import Context
@@ -55,7 +56,7 @@ class Fission:
 
     def passes(self, store: Store) -> list[Pass]:
         """The passes that carry out a store, its own last."""
-        store = attention_form.split_groups(store)
+        store = split_blocks(attention_form.split_groups(store))
         tops = rows.outermost_heavy(store.expressions)
         kinds = {top: _matrix_work(top, store.domain, self.context) for top in tops}
         kind = next(filter(None, kinds.values()), None)

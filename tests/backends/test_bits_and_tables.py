@@ -1,9 +1,13 @@
 """`bitcast`, constant tables, and the integer types of 16 and 32 bits."""
 
+import textwrap
+
 import numpy as np
 import pytest
+import torch
 from calls import assert_close, assert_same_bits, call
-from support import BF16, F16, F32
+from generated_modules import generated
+from support import BF16, F16, F32, has_gpu
 
 
 def test_bitcast_of_integers(backend, load):
@@ -89,6 +93,13 @@ PRODUCT = f"""
 """
 
 
+def test_tables_in_a_generated_module(tmp_path):
+    (tmp_path / "tables.deg").write_text(textwrap.dedent(tables(100)[0]))
+    read = generated(tmp_path, tmp_path / "tables.deg", "--set", "N=107")["read"]
+    place = "cuda" if has_gpu() else "cpu"
+    check_tables(lambda at, one: read(torch.tensor(at, device=place), one), 100)
+
+
 def test_a_table_in_a_product(backend, load):
     generator = np.random.default_rng(0)
     x, w = generator.standard_normal((20, 72)).astype(F16), generator.integers(0, 16, (24, 72), np.uint8)
@@ -133,7 +144,7 @@ def test_integers_of_16_and_32_bits(backend, load):
     assert_same_bits(r, np.array([0, 2, 2**31, 3e9, 2**32 - 1], np.uint32))
 
 
-@pytest.mark.parametrize("word", ["bitcast", "u32", "i16"])
+@pytest.mark.parametrize("word", ["bitcast", "ceil", "u32", "e4m3"])
 def test_a_spec_keeps_its_own_names(load, word):
     kernels = load(f"""
         @kernel
@@ -172,3 +183,34 @@ def test_a_spec_keeps_its_own_names(load, word):
     for meaning, use in [(f"{word} = 2", f"x[n] * {word}"), (f"def {word}(a): return a * 2", f"{word}(x[n])")]:
         kernel = load(f"{meaning}\n@kernel\ndef own(x: f32[N], *, y: out(f32[N])):\n    y[n] = {use}").own
         assert kernel(x, backend="reference").tolist() == [2.5, 6]
+
+
+def test_complement_and_ceiling(backend, load):
+    kernel = load("""
+        @kernel
+        def small(a: i32[N], x: f32[N], *, b: out(i32[N]), y: out(f32[i32(ceil(N / 2)) * 2])):
+            b[n] = ~a[n] + ceil(a[n]) * 2 + ~(a[n] > 0)
+            y[n] = ceil(x[n])
+    """).small
+    a, x = np.array([0, -1, 5, 2**24 + 1, -7], np.int32), np.array([-1.5, -0.25, 2, 2.01, 1e20], F32)
+    b, y = call(kernel, backend, a, x)
+    assert b.tolist() == (~a + a * 2 + ~(a > 0).astype(int)).tolist()
+    assert y.tolist() == [*np.ceil(x).tolist(), 0]
+
+
+def test_log1p_and_expm1_keep_their_digits_near_zero(backend, load):
+    double = "f32" if backend == "webgpu" else "f64"
+    kernel = load(f"""
+        @kernel
+        def near(x: f32[N], tiny: f32 = expm1(log1p(N * 1e-20)), *, y: out(f32[4, N])):
+            y[0, n] = log1p(x[n])
+            y[1, n] = expm1(x[n])
+            y[2, n] = log1p(expm1({double}(min(x[n], 20)))) - min(x[n], 20)
+            y[3, n] = tiny
+    """).near
+    sizes = np.concatenate([np.logspace(-30, -1, 30), np.linspace(0.1, 0.99, 90)])
+    x = np.concatenate([sizes, -sizes, [0, 1, 3, 9]]).astype(F32)
+    y = call(kernel, backend, x)
+    np.testing.assert_allclose(y[:2], [np.log1p(x.astype(float)), np.expm1(x.astype(float))], 3e-6)
+    assert (np.abs(y[2]) <= np.abs(x) * (1e-13 if double == "f64" else 1e-5)).all()
+    np.testing.assert_allclose(y[3], len(x) * 1e-20, 1e-6)

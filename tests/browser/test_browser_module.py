@@ -238,7 +238,7 @@ def test_a_wrapped_buffer_is_used_in_place_and_never_destroyed(js):
         ("deg.ops.affine(x, x)", "`w` should have the shape [C], but has [2, 4]"),
         ("deg.ops.affine(x, { y: counting([2, 4], 'f16') })", "`y` should be f32, like `x`, but is f16"),
         ("deg.ops.affine(x, { y: counting([1, 2, 4]) })", "the leading axes [2], like `x`, but has [1, 2]"),
-        ("deg.ops.affine(counting([4], 'i32'))", "`x` should be f32, f16 or bf16, but is i32"),
+        ("deg.ops.affine(counting([4], 'i32'))", "`x` should be f32, f16, bf16, e4m3 or e5m2, but is i32"),
         (
             "deg.ops.affine(new Float32Array(4))",
             "`x` should be a tensor of T[*R, C], but is an instance of Float32Array",

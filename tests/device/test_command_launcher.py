@@ -94,7 +94,7 @@ def test_a_plan_with_a_loop_and_scratch_under_awkward_names(own):
     [
         (lambda: {"x": counting(2, 4), "w": counting(5)}, r"`w` should have the shape \[C\] = \[4\]"),
         (lambda: {"x": counting(2, 4), "y": counting(2, 4).half()}, "`y` should be f32, like `x`, but is f16"),
-        (lambda: {"x": counting(4).int()}, "`x` should be f32, f16 or bf16"),
+        (lambda: {"x": counting(4).int()}, "`x` should be f32, f16, bf16, e4m3 or e5m2"),
         (lambda: {"x": [1.0]}, "`x` should be a torch tensor"),
         (lambda: {"x": counting(4), "shift": "1"}, "`shift` should be a number"),
         (lambda: {"x": counting(4), "shift": 100}, "it needs `shift < 100`"),

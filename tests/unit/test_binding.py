@@ -68,8 +68,8 @@ REFUSALS = [
     ("rms_norm", [X], {"x": X}, "`x` is given twice, by position and by name"),
     ("rms_norm", ["x"], {}, f"`x` should be {TENSOR} of T[*R, C], but is 'x'"),
     ("rms_norm", [X], {"y": True}, f"`y` should be {TENSOR} of T[*R, C], but is True"),
-    ("rms_norm", [X.astype(float)], {}, "`x` should be f32, f16 or bf16, but is f64"),
-    ("rms_norm", [X.astype(">f4")], {}, "`x` should be f32, f16 or bf16, but is >f4"),
+    ("rms_norm", [X.astype(float)], {}, "`x` should be f32, f16, bf16, e4m3 or e5m2, but is f64"),
+    ("rms_norm", [X.astype(">f4")], {}, "`x` should be f32, f16, bf16, e4m3 or e5m2, but is >f4"),
     ("rms_norm", [X], {"y": X.astype(F16)}, "`y` should be f32, like `x`, but is f16"),
     ("rms_norm", [X, ones(7)], {}, "`w` should have the shape [C] = [8] (C from `x`), but has [7]"),
     ("rms_norm", [X, ones(1, 8)], {}, "`w` should have the shape [C], but has [1, 8]"),
@@ -99,7 +99,7 @@ REFUSALS = [
     ("embedding", [X[0], [None]], {}, "`ids` should be a list of numbers, but holds object"),
     (
         "causal_conv_silu", [X, ones(8, 2)], {"ACC": "double"},
-        "`ACC` should be one of f32, f16, bf16, i32, u32, i16, u16, i8, u8, u4, bool, f64, but is 'double'",
+        "`ACC` should be one of f32, f16, bf16, e4m3, e5m2, i32, u32, i16, u16, i8, u8, u4, bool, f64, but is 'double'",
     ),
     (
         "pad", [W, -9], {},

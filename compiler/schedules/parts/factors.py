@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from deg.compiler.dtypes import DTYPES, HALVES
+from deg.compiler.dtypes import DTYPES, FP8, HALVES
 from deg.compiler.ir.algebra import convert
 from deg.compiler.ir.expr import Expr, const, static
 
@@ -88,6 +88,8 @@ def narrow_types(value: Expr) -> set[str]:
             return {half for half in HALVES if convert(convert(value, "f32"), half).attr == value.attr}
         case _ if value.dtype == "bool" or (value.dtype == "i32" and value.low >= -256 and value.high <= 256):
             return set(HALVES)
+        case "convert", (source,) if source.dtype in FP8:
+            return set(HALVES)
         case "lookup", _:
             return set.intersection(*[narrow_types(const(entry)) for entry in {*value.attr}])
         case "convert", (source,) if value.dtype == "f32":
@@ -111,4 +113,6 @@ def operand_type(operands: Iterable[Expr]) -> str:
     """The type in which matrix units could take all of these exactly, or else f32."""
     if (operands := list(operands)) and all(one.dtype == "i32" for one in operands):
         return next(name for name, row in DTYPES.items() if row.matrix and row.limits)
-    return min(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")
+    # Devices turn fp8 into f16 more cheaply than into bf16, and more of them have matrix units for it.
+    prefer = max if any(one.op == "convert" and one.args[0].dtype in FP8 for one in operands) else min
+    return prefer(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")

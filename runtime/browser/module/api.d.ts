@@ -1,10 +1,12 @@
 // The public types that every build shares.
 
-/** What `read` gives for each type. f16 and bf16 are widened, which is exact. */
+/** What `read` gives for each type. Narrow floats are widened, which is exact. */
 export interface Values {
   f32: Float32Array;
   f16: Float32Array;
   bf16: Float32Array;
+  e4m3: Float32Array;
+  e5m2: Float32Array;
   i32: Int32Array;
   u32: Uint32Array;
   i16: Int16Array;

@@ -29,6 +29,32 @@ function integers(Typed, low, high, arrays = []) {
   return { size: Typed.BYTES_PER_ELEMENT, arrays, range: [low, high], encode: view, decode: view };
 }
 
+/**
+ * A float of one byte. The codes after that of its largest finite value are `beyond`, and then NaN.
+ * @param {number} fraction Its bits. @param {number} bias @param {number} last The largest value's code.
+ * @param {number} beyond @returns {Format}
+ */
+function fp8(fraction, bias, last, beyond) {
+  const steps = 2 ** fraction;
+  const sizes = Array.from({ length: 128 }, (_, code) => {
+    if (code > last) return code === last + 1 ? beyond : NaN;
+    return (code < steps ? code : steps + (code % steps)) * 2 ** (Math.max(code >> fraction, 1) - bias - fraction);
+  });
+  const nearest = (/** @type {number} */ size) => {
+    const exponent = Math.max(Math.floor(Math.log2(size)), 1 - bias);
+    const count = size * 2 ** (fraction - exponent);
+    return (exponent + bias - 1) * steps + (count % 1 === 0.5 ? 2 * Math.round(count / 2) : Math.round(count));
+  };
+  const codeOf = (/** @type {number} */ x) =>
+    Number.isNaN(x) ? 127 : nearest(Math.min(Math.abs(x), sizes[last])) + (x < 0 || Object.is(x, -0) ? 128 : 0);
+  return {
+    size: 1,
+    arrays: [],
+    encode: (values) => Uint8Array.from(values, codeOf),
+    decode: (bytes) => Float32Array.from(new Uint8Array(bytes), (code) => (code & 128 ? -1 : 1) * sizes[code & 127]),
+  };
+}
+
 /** @type {Record<DType, Format>} */
 export const FORMATS = {
   f32: {
@@ -49,6 +75,8 @@ export const FORMATS = {
     encode: toBfloat16,
     decode: (bytes) => new Float32Array(new Uint32Array(new Uint16Array(bytes)).map((half) => half << 16).buffer),
   },
+  e4m3: fp8(3, 7, 126, NaN),
+  e5m2: fp8(2, 15, 123, Infinity),
   i32: integers(Int32Array, -(2 ** 31), 2 ** 31 - 1, ["Int32Array", "Uint32Array", "Int16Array", "Uint16Array"]),
   u32: integers(Uint32Array, 0, 2 ** 32 - 1),
   i16: integers(Int16Array, -(2 ** 15), 2 ** 15 - 1),
@@ -83,7 +111,8 @@ export function rounded(value, dtype) {
 export function bytesOf(data, dtype, count) {
   const { size, range, encode } = formatOf(dtype);
   const isWords = (data instanceof Uint16Array && size === 2) || (data instanceof Uint32Array && size === 4 && !!range);
-  const isBits = isWords || data instanceof DataView;
+  const isCodes = data instanceof Uint8Array && size === 1 && !range;
+  const isBits = isWords || isCodes || data instanceof DataView;
   const view = data instanceof ArrayBuffer ? new Uint8Array(data) : isBits ? data : encode(numbersIn(data, dtype));
   if (view.byteLength !== count * size) {
     throw new ArgumentError(`the tensor has ${count} elements of ${dtype}, and the data has ${view.byteLength / size}`);

@@ -18,6 +18,7 @@ from deg.compiler.passes.filters import narrow_ranges
 from deg.compiler.passes.fission import Fission, Pass, Schedule
 from deg.compiler.passes.fusion import fuse, join_stores
 from deg.compiler.passes.snapshots import take_snapshots
+from deg.compiler.passes.tables import load_large_tables
 from deg.compiler.schedules import attend, attention_form, contract, rows, scan
 from deg.compiler.schedules.parts.dispatches import together
 from deg.compiler.schedules.parts.emit import Context
@@ -155,7 +156,10 @@ class _Planner:
             elif isinstance(step, Repeat):
                 yield Repeat(step.counter, step.count, tuple(self.fit_and_name(step.steps)))
             else:
-                for kernel in (kernel for kernel in packing.fit(step, self.context) if kernel.body):
+                fitted = [
+                    new for one in load_large_tables(step, self.context) for new in packing.fit(one, self.context)
+                ]
+                for kernel in (kernel for kernel in fitted if kernel.body):
                     if roundings := self.context.program.roundings:
                         kernel = kernel.rewritten(Rewriter.replacing(roundings))
                     kernel = run_passes(kernel, [expand_operations])

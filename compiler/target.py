@@ -54,5 +54,10 @@ class Target:
         return self.architecture.startswith("sm_") and int(self.architecture[3:]) >= 90
 
     @property
+    def declares_arrays(self) -> bool:
+        """Whether code can hold a constant array that it reads like any other memory."""
+        return self.architecture.startswith(("sm_", "interpreter"))
+
+    @property
     def is_shader(self) -> bool:
         return self.language != "triton"

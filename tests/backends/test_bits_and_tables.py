@@ -77,19 +77,22 @@ def check_tables(run, count):
     assert b.tolist() == (np.pad(small[place] * inside[:, None], [(0, 0), (0, 1)]) + count).tolist()
 
 
-@pytest.mark.parametrize("count", [5, 100])
+@pytest.mark.parametrize("count", [5, 100, 4096])
 def test_tables(backend, load, count):
     kernel = load(tables(count)[0]).read
     check_tables(lambda *arguments: call(kernel, backend, *arguments), count)
 
 
 LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
-PRODUCT = f"""
+
+
+def product(count):
+    return f"""
     @kernel(batch=M)
     @case(M=40, N=64, K=128)
-    def product(x: f16[M, K], w: u4[N, K], *, y: out(f32[M, N])):
-        LEVELS = {LEVELS}
-        y[m, n] = sum(x[m, k] * LEVELS[w[n, k]] for k in K)
+    def product(x: f16[M, K], w: u8[N, K], *, y: out(f32[M, N])):
+        LEVELS = {LEVELS * (count // 16)}
+        y[m, n] = sum(x[m, k] * LEVELS[w[n, k] % len(LEVELS)] for k in K)
 """
 
 
@@ -100,11 +103,12 @@ def test_tables_in_a_generated_module(tmp_path):
     check_tables(lambda at, one: read(torch.tensor(at, device=place), one), 100)
 
 
-def test_a_table_in_a_product(backend, load):
+@pytest.mark.parametrize("count", [16, 256])
+def test_a_table_in_a_product(backend, load, count):
     generator = np.random.default_rng(0)
-    x, w = generator.standard_normal((20, 72)).astype(F16), generator.integers(0, 16, (24, 72), np.uint8)
-    got = call(load(PRODUCT).product, backend, x, w[:, ::2] | w[:, 1::2] << 4)
-    assert_close(got, (x.astype(float) @ np.array(LEVELS)[w].T).astype(F32))
+    x, w = generator.standard_normal((20, 72)).astype(F16), generator.integers(0, 256, (24, 72), np.uint8)
+    got = call(load(product(count)).product, backend, x, w)
+    assert_close(got, (x.astype(float) @ np.array(LEVELS * 16)[w].T).astype(F32))
 
 
 def test_a_table_on_the_host(backend, load):

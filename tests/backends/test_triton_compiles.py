@@ -27,7 +27,7 @@ GPUS = {
     "gfx1100": (("hip", "gfx1100", 32), Target("triton", "", "gfx1100", cores=48, shared_bytes=65536, f64=True)),
 }
 MODEL = {"N": 4096, "K": 4096, "C": 4096, "D": 128, "HQ": 32, "HK": 8}
-TRITON_TYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bool": "i1"}
+TRITON_TYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bool": "i1", "e4m3": "fp8e4nv", "e5m2": "fp8e5"}
 
 
 def printed_by(function, gpu, cache):
@@ -57,6 +57,13 @@ def test_no_case_spills_at_its_own_size_or_a_models(gpu, tmp_path):
 def test_a_bias_is_added_after_a_sum_of_one_step(tmp_path):
     """Triton would start the sum from the bias, and so round otherwise than in a tile that takes several steps."""
     assert printed_by(count_additions, "sm_90", tmp_path) == ["1", "1"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "instructions"), [("sm_90", "shfl.sync.idx cvt.rn.satfinite.e5m2x2.f32"), ("gfx942", "")]
+)
+def test_tables_and_small_types_compile(gpu, instructions, tmp_path):
+    assert printed_by(compile_small_things, gpu, tmp_path) == ["compiled", *instructions.split()]
 
 
 def test_no_packed_addition_reaches_the_assembler(tmp_path):
@@ -133,6 +140,23 @@ def compile_every_case(gpu):
             plan = plan_for(elaborate(spec, variant), GPUS[gpu][1])
             check_resources(plan.kernels, plan, gpu)
         print(name)
+
+
+def compile_small_things(gpu):
+    spec = parse_text(f"""
+        FEW = {[n * n for n in range(16)]}
+        MANY = {[n * n for n in range(300)]}
+
+        @kernel(batch=M)
+        def small(x: f16[M, 64], w: u16[32, 64], a: u32[32], b: e4m3[32], *, y: out(e5m2[M, 32]), z: out(i16[M, 32])):
+            total[m, n] = sum(x[m, k] * FEW[w[n, k] & 15] for k in 64)
+            y[m, n] = log1p(total[m, n]) * b[n] * bitcast(f16, a[n]) * MANY[a[0]]
+            z[m, n] = bitcast(u8, e4m3(total[m, n])) + MANY[a[n]]
+    """)["small"]
+    plan = plan_for(elaborate(spec, Variant()), GPUS[gpu][1])
+    with tempfile.TemporaryDirectory() as folder:
+        code = compile_function(plan.kernels[-1], plan, gpu, folder).asm.get("ptx", "")
+    print("compiled", *(one for one in ("shfl.sync.idx", "cvt.rn.satfinite.e5m2x2.f32") if one in code))
 
 
 def count_additions(gpu):

@@ -18,7 +18,10 @@ export interface Values {
 
 export type DType = keyof Values;
 
-/** Numbers are converted. These are taken as bits: buffers, a Uint16Array for 16-bit types, a Uint32Array for i32. */
+/**
+ * Numbers are converted. These are taken as bits: buffers, a Uint8Array for fp8, a Uint16Array for 16-bit types, and a
+ * Uint32Array for i32.
+ */
 export type Data = ArrayLike<number> | readonly boolean[] | ArrayBuffer | DataView;
 
 /** For one axis: an index, which drops it; `[start, stop, step]` as in Python; or null for all of it. */

@@ -17,6 +17,7 @@ from deg.compiler.passes.branches import split_on_scalars
 from deg.compiler.passes.filters import narrow_ranges
 from deg.compiler.passes.fission import Fission, Pass, Schedule
 from deg.compiler.passes.fusion import fuse, join_stores
+from deg.compiler.passes.layers import cut_layers
 from deg.compiler.passes.snapshots import take_snapshots
 from deg.compiler.passes.tables import load_large_tables
 from deg.compiler.schedules import attend, attention_form, contract, rows, scan
@@ -92,7 +93,7 @@ class _Planner:
             if is_loop:
                 steps += [self.repeat(loop) for loop in run if isinstance(loop, Loop)]
                 continue
-            steps += self.whole_or_in_parts(list(stores_in(run)))
+            steps += self.whole_or_in_parts(cut_layers(list(stores_in(run)), self.context))
         return steps
 
     def whole_or_in_parts(self, stores: Sequence[Store]) -> list[Step]:

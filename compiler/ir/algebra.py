@@ -6,7 +6,7 @@ shader backends find 16-byte accesses. Every integer rule is exact under wrappin
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -76,7 +76,13 @@ def rebuild(original: Expr, args: Sequence[Expr]) -> Expr:
 
 def replace(root: Expr, changes: Mapping[Expr, Expr], memo: dict[Expr, Expr] | None = None) -> Expr:
     """Puts other nodes in the place of some, all at once, and simplifies. Bound indices are respected."""
-    done = {} if memo is None else memo
+    return _replace(root, changes, {} if memo is None else memo, {})
+
+
+def _replace(
+    root: Expr, changes: Mapping[Expr, Expr], done: dict[Expr, Expr], memos: dict[Hashable, dict[Expr, Expr]]
+) -> Expr:
+    """Fewer changes, or more, may apply under a binder. `memos` holds what is done for each such set."""
     leaves = frozenset(changes) if all(key in key.free for key in changes) else None
 
     def visit(current: Expr) -> Expr:
@@ -97,8 +103,9 @@ def replace(root: Expr, changes: Mapping[Expr, Expr], memo: dict[Expr, Expr] | N
         incoming = NOTHING.union(*[new.free for new in inner.values()])
         if bound in incoming:
             inner[bound] = bound = fresh_index(bound.attr, incoming | current.free)
-        shared = done if len(inner) == len(changes) and bound is current.attr[1] else {}
-        rest = [replace(arg, inner, shared) for arg in current.args[2:]]
+        same = len(inner) == len(changes) and bound is current.attr[1]
+        shared = done if same else memos.setdefault(frozenset(inner.items()), {})
+        rest = [_replace(arg, inner, shared, memos) for arg in current.args[2:]]
         return node(current.op, rest[-1].dtype, (visit(current.args[0]), visit(current.args[1]), *rest), (kind, bound))
 
     return visit(root) if changes else root

@@ -14,6 +14,7 @@ Ranges = Mapping[Expr, tuple[Expr, Expr]]
 """For each index, its low end and its (exclusive) high end."""
 
 _BOUNDED = ("min", "max", "select", "add", "sub")
+_LOOSE = 2**15  # a constant bound above this, such as the reach of a binary search, says little of a length
 
 
 def never_negative(value: Expr, ranges: Ranges) -> bool:
@@ -114,11 +115,12 @@ def _sides(value: Expr, op: str) -> list[Expr]:
 def capacity(binder: Expr, ranges: Ranges) -> Expr | None:
     """About the most terms that a reduction or segment can have, as the host sees it.
 
-    Where no bound is proved, it is the longest axis that the index runs along. A range can be longer than that, so
-    this may size work, but must neither cut the range short nor decide the order of its terms.
+    Where no useful bound is proved, it is the longest axis that the index runs along. A range can be longer than
+    that, so this may size work, but must neither cut the range short nor decide the order of its terms.
     """
     bound, (low, high) = binder.attr[1], binder.args[:2]
-    if proved := most_terms(low, high, ranges):
+    proved = most_terms(low, high, ranges)
+    if proved and (proved is high - low or proved.low <= _LOOSE):
         return proved
     # Where the same axis is read from several starts, the keys may come from several tensors in turn.
     longest: dict[Expr, Expr] = {}
@@ -132,4 +134,5 @@ def capacity(binder: Expr, ranges: Ranges) -> Expr | None:
                 else:
                     continue
                 longest[start] = maximum(longest.get(start, reach), reach)
-    return reduce(lambda a, b: a + b, dict.fromkeys(longest.values())) if longest else None
+    guess = reduce(lambda a, b: a + b, dict.fromkeys(longest.values())) if longest else None
+    return minimum(proved, guess) if proved and guess else proved or guess

@@ -71,11 +71,13 @@ class Expr:
     apply: ClassVar[Callable[..., Expr]]
     """What the operators call. It is `algebra.apply`, whose rules are themselves written with the operators."""
 
-    def __repr__(self) -> str:
+    def __repr__(self, depth: int = 6) -> str:
+        """Only the top, since shared parts would be written over and over. `text` prints the whole."""
         if self.op in ("const", "scalar", "index"):
             return str(self.attr)
         name = getattr(self.attr, "name", None) or (self.attr[0] if self.op == "size" else self.op)
-        return f"{name}({', '.join(map(repr, self.args))})" if self.args else name
+        operands = ", ".join(arg.__repr__(depth - 1) for arg in self.args) if depth else "..."
+        return f"{name}({operands})" if self.args else name
 
     def __add__(self, other: Operand) -> Expr:
         return self.apply("add", self, other)

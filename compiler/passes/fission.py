@@ -6,7 +6,7 @@ over and over. What cannot be cut, because its indices have ranges that only the
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -47,6 +47,28 @@ def _matrix_work(value: Expr, domain: Domain, context: Context) -> tuple[Schedul
 
 def _describe(heavy: Expr) -> str:
     return "attention" if heavy.op == "attend" else f"{heavy.attr[0]}_over_{heavy.attr[1].attr}"
+
+
+def domain_of(value: Expr, ranges: Ranges) -> Domain | None:
+    """A box that holds every point at which `value` is needed, if the host can size one."""
+    domain = {}
+    for one, (low, high) in ranges.items():
+        if one in value.free:
+            limit = high if host.is_host(high) else host_limit(high, ranges)
+            if limit is None or not never_negative(low, ranges):
+                return None
+            domain[one] = limit
+    return dict(sorted(domain.items(), key=lambda item: not is_part(item[0])))
+
+
+def with_operands(value: Expr, ranges: Ranges, visit: Callable[[Expr, Ranges], Expr]) -> Expr:
+    """The same operation on what `visit` makes of its operands, each with the ranges that it stands in."""
+    if value.op not in BINDERS:
+        return rebuild(value, [visit(arg, ranges) for arg in value.args])
+    low, high = (visit(end, ranges) for end in value.args[:2])
+    bound = value.attr[1]
+    inner = {one: ends for one, ends in ranges.items() if one is not bound} | {bound: (low, high)}
+    return node(value.op, value.dtype, (low, high, *[visit(arg, inner) for arg in value.args[2:]]), value.attr)
 
 
 class Fission:
@@ -95,29 +117,12 @@ class _Visitor:
         return self.tops[value]
 
     def rewrite(self, value: Expr, ranges: Ranges) -> Expr:
-        if value.op != "segment" and (domain := self.domain_of(value, ranges)) is not None:
+        if value.op != "segment" and (domain := domain_of(value, ranges)) is not None:
             parts = self.heavy_parts(value)
             whole = value in parts or (len(parts) < 4 and value.free != set(self.store.domain) and value.dtype == "f32")
             if whole and all(part.free == value.free and self.should_cut(part, domain, ranges) for part in parts):
                 return self.materialise(value, domain)
-        if value.op not in BINDERS:
-            return rebuild(value, [self.visit(arg, ranges) for arg in value.args])
-        low, high = (self.visit(end, ranges) for end in value.args[:2])
-        bound = value.attr[1]
-        inner = {one: ends for one, ends in ranges.items() if one is not bound} | {bound: (low, high)}
-        return node(value.op, value.dtype, (low, high, *[self.visit(arg, inner) for arg in value.args[2:]]), value.attr)
-
-    @staticmethod
-    def domain_of(value: Expr, ranges: Ranges) -> Domain | None:
-        """A box that holds every point at which `value` is needed, if the host can size one."""
-        domain = {}
-        for one, (low, high) in ranges.items():
-            if one in value.free:
-                limit = high if host.is_host(high) else host_limit(high, ranges)
-                if limit is None or not never_negative(low, ranges):
-                    return None
-                domain[one] = limit
-        return dict(sorted(domain.items(), key=lambda item: not is_part(item[0])))
+        return with_operands(value, ranges, self.visit)
 
     def should_cut(self, part: Expr, domain: Domain, ranges: Ranges) -> bool:
         if part in self.kept:

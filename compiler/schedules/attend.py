@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from deg.compiler.ir import algebra, host
+from deg.compiler.ir import algebra
 from deg.compiler.ir.algebra import all_of, ceil_div, convert, maximum, minimum, select
 from deg.compiler.ir.bounds import capacity, host_limit, most_terms, never_negative
 from deg.compiler.ir.expr import Expr, const, static
@@ -84,8 +84,7 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
             for pair in zip(guards, choices, strict=True)
         ]
     partial.append(forms.merge(stores, slots))
-    ranges = ranges_of(attention.rows)
-    if guessed := {one: room for one, room in rooms.items() if not most_terms(one.low, one.high, ranges)}:
+    if guessed := {one: room for one, room in rooms.items() if not forms.is_proved(one)}:
         partial.append(forms.serial(stores, ranged, guessed))
         context.notes.append(
             f"the length of the range of `{next(iter(guessed)).key.attr}` has no proved bound, which costs calls with "
@@ -124,11 +123,16 @@ class _Forms:
         keys = capacity(segment.node, ranges_of(self.attention.rows))
         return keys, keys and minimum(keys, self.tiles.split)
 
+    def is_proved(self, segment: Segment) -> bool:
+        """Whether no row can have more keys than the estimate."""
+        most = most_terms(segment.low, segment.high, ranges_of(self.attention.rows))
+        return most is not None and most is self.span(segment)[0]
+
     def is_within_bounds(self, segment: Segment) -> bool:
         """Whether every row's keys lie between 0 and one bound, and count from 0."""
         ranges = ranges_of(self.attention.rows)
-        bounded = never_negative(segment.low, ranges) and host_limit(segment.high, ranges)
-        return bool(bounded) and not host.is_host(segment.high - segment.low) and segment.origin is const(0)
+        limit = host_limit(segment.high, ranges) if never_negative(segment.low, ranges) else None
+        return limit is not None and limit is self.span(segment)[0] and segment.origin is const(0)
 
     def room(self, segment: Segment) -> Room:
         keys = minimum(maximum(self.span(segment)[0] or const(1), 1), LARGEST_SIZE)

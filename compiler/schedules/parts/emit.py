@@ -27,6 +27,7 @@ from deg.compiler.target import Target
 
 UNROLLED = 8
 """A reduction of up to this many terms is written out."""
+MOST_VALUES = 200_000
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,12 @@ class Emitter(Builder):
 
     def remember(self, value: Expr, scope: Scope, result: Expr) -> Expr:
         self.known[value, *[scope[one] for one in value.free]] = result, self.blocks[-1]
+        if len(self.known) > MOST_VALUES:
+            raise UnsupportedError(
+                f"{self.context.program.name}: one pass would compute over {MOST_VALUES:,} values, since a definition "
+                "is computed anew inside each reduction that reads it; split the kernel, or end its ranges at "
+                "`min(..., N)` for a dimension N, so that its layers can be stored"
+            )
         if label := self.context.program.labels.get(value):
             self.labels.setdefault(result, label)
         return result

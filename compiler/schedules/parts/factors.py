@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 
 from deg.compiler.dtypes import DTYPES, FP8, HALVES
 from deg.compiler.ir.algebra import convert
@@ -81,6 +81,7 @@ def separate_bytes(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product
     return Product(reduction, sides[False], sides[True], const(1)) if len(sides) == 2 else None
 
 
+@lru_cache(4096)
 def narrow_types(value: Expr) -> set[str]:
     """The 16-bit types that hold this value exactly."""
     match value.op, value.args:

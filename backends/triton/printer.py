@@ -121,7 +121,7 @@ class _Triton(Listing):
         if not (one.chains and one.reducer is Reducer.SUM and value.dtype in FLOATS and axis.size > 2):
             return f"tl.{one.reducer}({self.filled(value, axes).code}, {axes.index(axis)})"
         if axes[0] is not axis:
-            return f"deg_sum_rows({self.filled(value, axes).code})"
+            return f"deg_sum_{'long_' * (axis.size > 128)}rows({self.filled(value, axes).code})"
         if len(axes) == 1:
             return f"deg_sum_neighbours({self.filled(value, axes).code})"
         if value.op != "mul":

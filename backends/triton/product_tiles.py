@@ -152,7 +152,7 @@ class ProductTiles(Rules):
         if self.few_registers and (rows >= 64 or shape.dtype == "f32"):
             warps = min(2 * warps, 8)
         columns = clamp(power_of_two(shape.columns or columns), 16, max(columns // power_of_two(shape.products), 16))
-        depth = depth if shape.direct else min(depth, 128)
+        depth = depth if shape.direct else min(depth, 32 if self.few_registers else 128)
         if DTYPES[shape.dtype].size == 1:  # as many bytes, as far as TMA allows
             depth = min(2 * depth, max(depth, 256))
         depth = clamp(power_of_two(shape.depth or depth), 16, depth)

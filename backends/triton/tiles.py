@@ -42,7 +42,7 @@ class TritonTiles(ProductTiles):
             elements, warps = max(lanes, 2048), clamp(lanes // 512, 4, 16)
         else:
             lanes = power_of_two(width) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
-            elements, warps = 4096 if lanes == 256 else 1024, 4
+            elements, warps = (2048 if self.few_registers else 4096) if lanes == 256 else 1024, 4
         return RowsTile(Axis("row", clamp(elements // lanes, 1, 512), 0), Axis("column", lanes, 3), 32 * warps)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
@@ -102,7 +102,7 @@ class TritonTiles(ProductTiles):
         """Eight warps share the accumulators, and the queries are read in pieces, so that nothing is spilled."""
         rows, keys, piece = (64, 16, 32) if shape.dtype != "f32" else (16, 16, 64)
         depths = tuple(Axis("d", clamp(power_of_two(depth or 64), 16, piece), 2) for depth in shape.depths)
-        columns = Axis("column", clamp(power_of_two(shape.width or 64), 16, 128), 3)
+        columns = Axis("column", clamp(power_of_two(shape.width or 64), 16, 64 if shape.gathers else 128), 3)
         tile = AttendTile(Axis("query", rows, 0), Axis("key", keys, 1), depths, columns, 256, 2, True, options=_ALONE)
         return AttendTiles(_SPLIT, ((None, tile),), tile, 4, _ALONE)
 

@@ -45,6 +45,7 @@ _RANGES = (
     "range({s} + {p} - 5, {s} + {p} + 1)",
     "range({s} + {p} // 2, {s} + length[seq[b]])",
     "range({s} + {p} + 1) if n >= {s}",
+    "N if 0 <= n - {s} <= {p}",
     "range({s} + {p} + 1) if n >= {s} and n > {s} + {p} - window",
 )
 _MASKS = ("", "", "n - {s} < {p} - 7 or tree[h, n - {s} - {p} + 7]", "tree[h, (n - {s}) % 8]", "(n - {s}) % 3 != 1")
@@ -139,6 +140,7 @@ _TERMS = (
     ("0", "for n in range(length[b])"),
     ("0", "for n in range(min(length[b], N)) if n % 5 != 0"),
     ("N - length[b]", "for n in N if n >= N - length[b]"),
+    ("N - length[b]", "for n in N if n - (N - length[b]) >= 0"),
     ("N - length[b]", "for n in range(N - length[b], N)"),
 )
 _TOTALS = (

@@ -8,7 +8,7 @@ import math
 
 from deg.compiler.dtypes import FLOATS
 from deg.compiler.ir.algebra import Rewriter, conjuncts, maximum
-from deg.compiler.ir.expr import BINDERS, Expr, node, static, walk
+from deg.compiler.ir.expr import BINDERS, Expr, const, node, static, walk
 from deg.compiler.ir.program import Program, map_body
 
 
@@ -39,12 +39,14 @@ def filters_of(binder: Expr) -> list[Expr]:
 
 
 def start_in(test: Expr, bound: Expr) -> Expr | None:
-    """The least value of `bound` that passes a test, if the test is `bound >= start` or `bound > last`."""
+    """The least value of `bound` that passes a test, if it is `n >= start`, `n > last` or `n - start >= 0`."""
     match test:
         case Expr("not", (Expr("lt", (index, start)),)) if index is bound and bound not in start.free:
             return start
         case Expr("lt", (last, index)) if index is bound and bound not in last.free:
             return last + 1
+        case Expr("not", (Expr("lt", (distance, zero)),)) if zero is const(0) and bound not in (bound - distance).free:
+            return bound - distance
     return None
 
 

@@ -142,6 +142,11 @@ class AttendTiles:
     """The chunks whose loads are in flight together as they are merged."""
     merge_options: Options = field(default_factory=Options)
 
+    def __post_init__(self) -> None:
+        tiles = [self.serial, *(tile for _, tile in self.parallel)]
+        folds = {(one.keys.size, one.keys.threads, one.round_weights, one.deferred_mass, one.chains) for one in tiles}
+        assert len(folds) == 1, "the number of rows picks among these tiles, so they must have one fold"
+
 
 @dataclass(frozen=True)
 class ScanShape:

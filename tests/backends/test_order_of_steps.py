@@ -28,6 +28,7 @@ PLACES = {
     "b, (t + d) % D": False,
     "b, at[d] + t": True,
     "start[b] + t, d": True,
+    "at[b * 3 + t] % 11, d": True,
     "b, d": True,
     "b * L + t, d": True,
     "b, t * D + d": True,
@@ -42,7 +43,7 @@ def text_for(place):
     return SPEC.format(", ".join(f"0 + {one}" for one in place.split(", ")))
 
 
-@pytest.mark.parametrize("place", list(PLACES)[:5])
+@pytest.mark.parametrize("place", list(PLACES)[:6])
 def test_the_later_step_wins(place, load, backend):
     x, want = normal(B, L, D), np.zeros((12, 300), np.float32)
     for t, b, d in np.ndindex(L, B, D):

@@ -64,6 +64,14 @@ def test_check_tells_a_failure_from_a_refusal(tmp_path):
     assert "no case to run for bare" in result.stderr
 
 
+def test_check_says_why_invariance_is_not_proved(tmp_path):
+    (tmp_path / "centre.deg").write_text(
+        "@kernel(batch=B)\n@case(B=3)\ndef centre(x: f32[B], *, y: out(f32[B])):\n y[b] = x[b] - mean(x[r] for r in B)"
+    )
+    result = deg("check", tmp_path, "-b", "reference", "-j1")
+    assert result.returncode == 0 and "invariance of centre is not proved: it reads other rows of `x`" in result.stdout
+
+
 def test_a_missing_backend_is_an_error_when_named():
     result = deg("check", "-b", "vulkan", VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull)
     assert result.returncode == 1 and "the vulkan backend is not available" in result.stderr

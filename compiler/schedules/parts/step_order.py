@@ -63,18 +63,20 @@ def _digits(subscript: Expr, domain: Domain, known: set[Expr]) -> set[Expr]:
 
 
 def _overwritten(store: Store, steps: Domain, known: set[Expr], context: Context) -> Store:
-    """For a store at `start[b] + t`, whose rows seldom meet: marks the writes that a later step repeats."""
+    """For places that are read from tensors, and so seldom meet: marks the writes that a later step repeats."""
     (step, count), *inner = steps.items()
     unknown = {one: extent for one, extent in store.domain.items() if one not in known}
     places = [one for one in store.subscripts if not one.free <= known]
-    starts = places[0] - step
-    reads = loads_in([store.guard, *places])
-    if inner or step in starts.free or not loads_in([starts]) or any(one.attr.role != "in" for one in reads):
+    if inner or not loads_in(places) or any(one.attr.role != "in" for one in loads_in([store.guard, *places])):
         raise Unfit(f"different steps may store to the same element of `{store.tensor.name}`")
+    start = places[0] - step
+    if step in start.free:
+        unknown[step] = count
     twins = {one: fresh_index(f"{one.attr}.other", store.domain) for one in unknown}
-    theirs = places[0] - replace(starts, twins)
+    # At `start[b] + t`, another row could only come to this place at one step, so the others need not be tried.
+    theirs = twins.get(step) or places[0] - replace(start, twins)
     changes = twins | {step: theirs}
-    same = [equal(one, replace(one, changes)) for one in places[1:]]
+    same = [equal(one, replace(one, changes)) for one in places]
     repeated = convert(all_of([theirs > step, theirs < count, replace(store.guard, changes), *same]), "i32")
     for one, extent in unknown.items():
         repeated = reductions.reduction("max", twins[one], const(0), extent, repeated)

@@ -10,22 +10,26 @@ from typing import TYPE_CHECKING, Any
 from deg.compiler.errors import ArgumentError, BackendError, Error, SpecError, UnsupportedError
 
 if TYPE_CHECKING:
+    from deg.compiler.formats.format import Format
     from deg.integrations.patching import Patch
-    from deg.kernels import Kernel, Library, load
+    from deg.kernels import Kernel, Library, load, packed
     from deg.runtime.device import Array, Device, Graph
     from deg.runtime.discovery import device, devices
+    from deg.runtime.packed import Packed
     from deg.runtime.trace import trace
 
     ops: Library
 
 __all__ = [
-    "ArgumentError", "Array", "BackendError", "Device", "Error", "Graph", "Kernel", "Library", "SpecError",
-    "UnsupportedError", "device", "devices", "load", "ops", "patch", "trace",
+    "ArgumentError", "Array", "BackendError", "Device", "Error", "Format", "Graph", "Kernel", "Library", "Packed",
+    "SpecError", "UnsupportedError", "device", "devices", "load", "ops", "packed", "patch", "trace",
 ]  # fmt: skip
 
 # Every module of deg imports this one first, so the rest is loaded only when it is asked for.
 _HOMES = {
-    "deg.kernels": ("Kernel", "Library", "load"),
+    "deg.kernels": ("Kernel", "Library", "load", "packed"),
+    "deg.compiler.formats.format": ("Format",),
+    "deg.runtime.packed": ("Packed",),
     "deg.runtime.device": ("Array", "Device", "Graph"),
     "deg.runtime.discovery": ("device", "devices"),
     "deg.runtime.trace": ("trace",),

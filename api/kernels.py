@@ -11,13 +11,15 @@ from typing import Any
 
 from deg.compiler.binding import annotation
 from deg.compiler.errors import ArgumentError
-from deg.compiler.front.parser import load_specs
+from deg.compiler.formats.format import Format
+from deg.compiler.front.parser import library_formats, load_all
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.runtime.binding import by_name
 from deg.runtime.device import Device
 from deg.runtime.dispatch import Dispatcher
 from deg.runtime.jobs import DECLINED
+from deg.runtime.packed import Packed, pack
 
 
 class Kernel:
@@ -63,10 +65,10 @@ class Kernel:
 
 
 class Library:
-    """The kernels of some spec files, as attributes. Iterating gives their names."""
+    """The kernels and formats of some spec files, as attributes. Iterating gives the kernels' names."""
 
-    def __init__(self, specs: Mapping[str, Spec]) -> None:
-        vars(self).update({name: Kernel(spec) for name, spec in specs.items()})
+    def __init__(self, specs: Mapping[str, Spec | Format]) -> None:
+        vars(self).update({name: Kernel(one) if isinstance(one, Spec) else one for name, one in specs.items()})
 
     def __getattr__(self, name: str) -> Kernel:
         mend = suggest(name, vars(self), f"The kernels are {', '.join(self)}.")
@@ -76,10 +78,10 @@ class Library:
         return vars(self)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(vars(self))
+        return (name for name, one in vars(self).items() if isinstance(one, Kernel))
 
     def __len__(self) -> int:
-        return len(vars(self))
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return f"<deg.Library of {', '.join(self)}>"
@@ -92,13 +94,27 @@ def load(path: str | PathLike[str], *more: str | PathLike[str]) -> Library:
             raise ArgumentError(
                 f"`load` takes the path of a spec file or a folder, but was given a {type(one).__name__}"
             )
-    return Library(load_specs(map(Path, (path, *more))))
+    return Library(load_all(map(Path, (path, *more))))
 
 
 @functools.cache
 def library() -> Library:
     """`deg.ops`."""
     return load(str(resources.files("deg.specs")))
+
+
+def packed(data: Any, format: str | Format) -> Packed:
+    """A tensor from rows of blocks: uint8 `[..., bytes a row]`, NumPy's or torch's. It has a copy, where `data` lies.
+
+    `format` is the name of one of the library's, or a format from `deg.load`.
+    """
+    if not isinstance(format, Format):
+        known = library_formats()
+        if not isinstance(format, str) or format.lower() not in known:
+            mend = suggest(str(format), known, f"The library has {', '.join(known)}; load your own with `deg.load`.")
+            raise ArgumentError(f"{format!r:.60} is not a format. {mend}")
+        format = known[format.lower()]
+    return pack(data, format)
 
 
 class _Text(str):

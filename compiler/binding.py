@@ -1,8 +1,9 @@
 """Solves a signature once, into the steps that every host follows to bind a call. manifest.d.ts declares their form.
 
-A host describes each argument in a table of values: `x.shape` and `x.dtype` for a tensor, and for anything else
-`x.kind`, `x.value` and `x.shown`. Each step then adds a value or refuses the call. A step is skipped if its name has a
-value, or if one that it needs has none, so one list serves every choice of optional arguments.
+A host describes each argument in a table of values: `x.shape` and `x.dtype` for a tensor, with `x.format` in place of
+the type if it is packed, and for anything else `x.kind`, `x.value` and `x.shown`. Each step then adds a value or
+refuses the call. A step is skipped if its name has a value, or if one that it needs has none, so one list serves every
+choice of optional arguments.
 """
 
 import ast
@@ -10,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from deg.compiler.dtypes import DTYPES, NAMED_TYPES, VARIABLE_TYPES
+from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, VARIABLE_TYPES
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr
@@ -90,7 +91,7 @@ class _Order:
     def __init__(self, spec: Spec) -> None:
         self.settled: set[str] = set()
         """The names that have a value in every call."""
-        self.places = {f"{name}.{fact}": 0 for name in spec.parameters for fact in ("shape", "kind")}
+        self.places = {f"{name}.{fact}": 0 for name in spec.parameters for fact in ("shape", "dtype", "format", "kind")}
         """Where each name that may have a value was last offered one."""
         self.steps: list[Json] = []
 
@@ -142,7 +143,11 @@ def _kind_steps(parameter: Parameter, tensor: str, truth: str) -> Steps:
 
 def _type_steps(spec: Spec, tensor: Parameter) -> Steps:
     name, variable = tensor.name, tensor.type
-    given, actual, should = {"needs": [f"{name}.shape"]}, f"{name}.dtype", f"`{name}` should be "
+    given, actual, should = {"needs": [f"{name}.dtype"]}, f"{name}.dtype", f"`{name}` should be "
+    if (floats := tensor.kind == "in" and _by_type(spec, tensor, lambda one: one in FLOATS)) is not True:
+        why = f"{should}{annotation(tensor)}" if tensor.kind == "in" else f"`{name}` is written"
+        refusal = f"{why}, and a packed tensor is read-only floats, but it is ", f"{name}.format", "", f"{name}.shape"
+        yield {"needs": [f"{name}.format"], **_check(floats, *refusal)}
     if variable in spec.type_variables:
         choices = f"{should}{', '.join(VARIABLE_TYPES[:-1])} or {VARIABLE_TYPES[-1]}, but is "
         yield given | {"name": variable, **_check(["in", actual, dict.fromkeys(VARIABLE_TYPES, True)], choices, actual)}

@@ -13,12 +13,14 @@ import math
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir import host, operations, reductions
+from deg.compiler.ir.algebra import all_of, apply, convert, select
 from deg.compiler.ir.expr import Expr, deep_recursion
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, expressions_of, loads_in, stores_in
 
@@ -31,6 +33,15 @@ _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 def run(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values) -> None:
     """Fills the outputs among `arrays`, which holds each of `program.tensors` in its shape there."""
     run_statements(program.body, arrays, values, program.roundings)
+
+
+@lru_cache(256)
+def _decoded(load: Expr) -> Expr:
+    """A packed tensor's value, in terms of its stored rows."""
+    stored, (*rows, k) = load.attr.stored, load.args
+    inside = all_of((at >= 0) & (at < extent) for at, extent in zip(load.args, load.attr.shape, strict=True))
+    value = apply("round32", stored.packing.decode(lambda word: stored.read([*rows, word]), k))
+    return convert(select(inside, value, 0), load.dtype)
 
 
 def run_statements(
@@ -225,6 +236,9 @@ class _Machine:
         return _Value(operations.OPERATIONS[node.op](*args), axes)
 
     def load(self, node: Expr, frame: _Frame, held: type[np.generic]) -> _Value:
+        if node.attr.stored:
+            decoded = self.value(_decoded(node), frame)
+            return _Value(np.asarray(decoded.array).astype(held), decoded.axes)
         tensor, (at, axes) = node.attr, _aligned([self.value(subscript, frame) for subscript in node.args])
         shape = [self.extent(extent) for extent in tensor.shape]
         inside: Any = np.True_

@@ -12,7 +12,7 @@ from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, map_body, stores_in, tensors_read
 from deg.compiler.ir.tile import Dot, flatten
 from deg.compiler.ir.verify import Passes, checked, run_passes
-from deg.compiler.passes import long_sums, packing
+from deg.compiler.passes import bindings, long_sums
 from deg.compiler.passes.branches import split_on_scalars
 from deg.compiler.passes.filters import narrow_ranges
 from deg.compiler.passes.fission import Fission, Pass, Schedule
@@ -158,7 +158,7 @@ class _Planner:
                 yield Repeat(step.counter, step.count, tuple(self.fit_and_name(step.steps)))
             else:
                 fitted = [
-                    new for one in load_large_tables(step, self.context) for new in packing.fit(one, self.context)
+                    new for one in load_large_tables(step, self.context) for new in bindings.fit(one, self.context)
                 ]
                 for kernel in (kernel for kernel in fitted if kernel.body):
                     if roundings := self.context.program.roundings:

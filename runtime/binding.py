@@ -10,6 +10,7 @@ import numpy as np
 from deg.compiler.binding import assert_steps, signature_entry, stored_as
 from deg.compiler.dtypes import DTYPES, I32_MAX, I32_MIN
 from deg.compiler.errors import ArgumentError
+from deg.compiler.formats.packing import Packing
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir import host
@@ -66,9 +67,16 @@ def by_name(spec: Spec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
     return named
 
 
-def bind(spec: Spec, arguments: Mapping[str, Any]) -> Call:
+def bind(spec: Spec, arguments: Mapping[str, Any], packings: Mapping[str, Packing] | None = None) -> Call:
+    """The arguments that have `packings` are stored rows."""
     signature = signature_of(spec)
     call = Arguments(signature, arguments)
+    for name, packing in (packings or {}).items():
+        del call.values[f"{name}.dtype"]
+        call.values |= {
+            f"{name}.format": packing.format.name,
+            f"{name}.shape": [*arguments[name].shape[:-1], packing.width],
+        }
     call.follow(signature["sizes"])
     call.follow(signature["checks"])
     found, present = call.values, call.given | call.wanted
@@ -77,6 +85,7 @@ def bind(spec: Spec, arguments: Mapping[str, Any]) -> Call:
         types=tuple((name, found[name]) for name in sorted(signature["types"])),
         absent=frozenset(name for name, one in spec.parameters.items() if one.is_tensor and name not in present),
         even=frozenset(name for name in spec.alignable if found[name] % 8 == 0),
+        packed=tuple(sorted(packings.items())),
     )
     program = program_of(spec, variant)
     call.follow(_asserts_of(program))

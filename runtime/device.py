@@ -18,6 +18,7 @@ from deg.runtime import tensors
 from deg.runtime.interrupts import AlwaysClosed, held
 from deg.runtime.jobs import Example, Job, Runner, Shortcut, Step
 from deg.runtime.layout import Layout, Shape, dense
+from deg.runtime.packed import Packed
 
 
 class Array:
@@ -157,6 +158,8 @@ class Device(ABC):
 
     def array(self, values: Any, dtype: Any = None) -> Array:
         """A copy on the device of an array, a tensor or a list, converted if a type is given. int64 becomes i32."""
+        if isinstance(values, Packed) and dtype is None:
+            return Packed(self.array(values.data), values.packing)  # type: ignore[return-value]
         dtype = None if dtype is None else tensors.stored_type(dtype)
         data = _host_values(values, dtype, "the data of an array")
         return self.upload(tensors.converted(data, dtype or tensors.stored_type(data.dtype), "the data of an array"))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deg.compiler.errors import ArgumentError, BackendError
+from deg.compiler.formats.packing import Packing
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.runtime import binding, discovery, interrupts, placement, tensors, trace
@@ -20,6 +21,7 @@ from deg.runtime.binding import Call
 from deg.runtime.device import Array, Device
 from deg.runtime.jobs import DECLINED, Example, Job, Neighbours, Runner, SharedMemory
 from deg.runtime.layout import dense
+from deg.runtime.packed import Packed
 from deg.runtime.placement import Sharing
 from deg.runtime.shortcuts import Shortcuts
 
@@ -66,13 +68,16 @@ class _Prepared:
 
 
 class Dispatcher:
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, packings: tuple[Packing | None, ...] = ()) -> None:
+        self.spec, self.packings = spec, packings
+        """For each argument in the order given, how it is packed. Such a dispatcher is given the stored rows."""
+        self._for_packed: dict[tuple[Packing | None, ...], Dispatcher] = {}
         self.shortcuts = Shortcuts()
         self._warm: dict[tuple[Any, ...], tuple[Neighbours, dict[Any, _Prepared]]] = {}
         self.fingerprint = hashlib.sha256("\n".join([spec.name, *spec.source.lines]).encode()).hexdigest()
         """The same for two kernels, in any process, only if they compute the same."""
-        _alive.add(self)
+        if not packings:
+            _alive.add(self)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | Device | None) -> Any:
         result = self.shortcuts.call(args, kwargs, backend)
@@ -80,6 +85,8 @@ class Dispatcher:
 
     def call_the_general_way(self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | Device | None) -> Any:
         slots = [*args, *kwargs.values()]
+        if Packed in map(type, slots):
+            return self._call_with_packed(slots, len(args), kwargs, backend)
         key, addresses = _describe(slots, kwargs, backend)
         if warm := self._warm.get(key):
             neighbours, choices = warm
@@ -97,11 +104,19 @@ class Dispatcher:
         except MemoryError:
             raise BackendError(f"{self.spec.name}: the host ran out of memory for a copy of a tensor") from None
 
+    def _call_with_packed(self, slots: list[Any], count: int, names: Mapping[str, Any], backend: Any) -> Any:
+        packings = tuple([one.packing if type(one) is Packed else None for one in slots])
+        inner = self._for_packed.get(packings) or self._for_packed.setdefault(packings, Dispatcher(self.spec, packings))
+        stored = [one.data if type(one) is Packed else one for one in slots]
+        return inner.call(stored[:count], dict(zip(names, stored[count:], strict=True)), backend)
+
     def _first_call(self, arguments: dict[str, Any], backend: Any, key: tuple[Any, ...], addresses: list[int]) -> Any:
         for name, value in arguments.items():
             tensors.check_readable(value, f"`{name}`")
         with _compiling:
-            call = binding.bind(self.spec, arguments)
+            call = binding.bind(
+                self.spec, arguments, {name: one for name, one in zip(arguments, self.packings, strict=False) if one}
+            )
             sharing = placement.sharing_of(call)
             device = discovery.choose(call.given, backend)
             foreign = [name for name in sharing.layouts if not device.holds(call.given[name])]

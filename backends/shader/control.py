@@ -69,7 +69,11 @@ def _prefetched(loop: tile.For, kernel: Kernel, labels: dict[Expr, str]) -> list
     counter, changing = loop.target, targets(loop.body)
     reached = walk(_outside_inner_loops(loop.body), lambda value: counter in value.free)
     # Integers are left where they are, since the addresses of the loads that matter are made from them.
-    found = {one for one in reached if one.op == "words" and one.attr.dtype != "i32" and counter in one.free}
+    found = {
+        one
+        for one in reached
+        if one.op == "words" and counter in one.free and (one.attr.dtype != "i32" or one.attr.packing)
+    }
     loads = {
         load: node("var", load.dtype, (), Var(load.attr.name))
         for load in kernel.labels  # which has them in the order in which they were made

@@ -22,6 +22,8 @@ class Stored(NamedTuple):
     """From the high half of a word."""
     rounded: str = ""
     """The nearest value, of an f32."""
+    rough_bits: str = ""
+    """As `bits`, in fewer instructions, where a tie may go either way."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def _dialect(dtypes: dict[str, Stored], types: dict[str, str], operations: dict[
     for name, row in dtypes.items():
         types[name] = row.register
         forms = {f"as_{name}": row.read, f"{name}_bits": row.bits, f"high_{name}": row.read_high}
-        operations |= forms | {f"convert.{name}": row.rounded}
+        operations |= forms | {f"convert.{name}": row.rounded, f"{name}_rough_bits": row.rough_bits or row.bits}
     return Dialect(types, _COMMON | operations)
 
 
@@ -50,10 +52,10 @@ _COMMON = {
     "neg": "(-{1})", "round32": "{1}", "fma": "fma({0}, {1}, {2})", "min": "min({0}, {1})", "max": "max({0}, {1})",
     "and": " & ", "or": " | ", "xor": " ^ ", "and.bool": " && ", "or.bool": " || ", "not": "!{1}",
     "lt": "({2} < {3})", "le": "({2} <= {3})", "eq": "({2} == {3})", "ge": "({2} >= {3})", "ne": "({2} != {3})",
-    "saturate": "deg_saturate({0})", "fence": "deg_fence({0})", "fence.f64": "deg_fence_f64({0})",
+    "saturate": "deg_saturate({0})", "fence": "deg_fence({0})", "fence.f64": "deg_fence_f64({0})", "decoded": "{1}",
 }  # fmt: skip
 _F16 = {"bits": "deg_pack_f16({0}, {1})", "rounded": "deg_round_f16({0})"}
-_BF16 = {"bits": "deg_pack_bf16({0}, {1})", "rounded": "deg_round_bf16({0})"}
+_BF16 = {"bits": "deg_pack_bf16({0}, {1})", "rounded": "deg_round_bf16({0})", "rough_bits": "deg_rough_bf16({0}, {1})"}
 
 WGSL = _dialect(
     {

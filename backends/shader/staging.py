@@ -57,6 +57,10 @@ def _runs_along(value: Expr, axis: Axis) -> bool:
     return largest is not None and terms(largest.args[0])[0].get(axis.lane) == 1
 
 
+def _is_decoded(value: Expr) -> bool:
+    return value.op == "convert" and value.args[0].op == "decoded"
+
+
 @dataclass
 class Staging:
     code: Threads
@@ -97,7 +101,10 @@ class Staging:
         placed = [dataclasses.replace(staged, base=base) for (_, staged), base in zip(arranged, bases, strict=True)]
         for (value, _), (layout, _), staged in zip(operands, arranged, placed, strict=True):
             outer, inner = staged.outer, staged.inner
-            value, leads = convert(value, staged.dtype), layout.leads([outer, inner])
+            value, leads = (
+                convert(value.args[0] if _is_decoded(value) else value, staged.dtype),
+                layout.leads([outer, inner]),
+            )
             for row in range(layout.spread(outer).registers):
                 count = min(staged.per_run, layout.spread(inner).vector)
                 for first in range(0, layout.spread(inner).registers, count):
@@ -124,6 +131,7 @@ class Staging:
         else:
             outer, inner = (summed, free) if _runs_along(value, free) and free.size >= 8 else (free, summed)
             vector = max(per_run, min(VECTOR_BYTES // DTYPES[value.dtype].size, inner.size))
+            vector = min(32, inner.size) if inner is summed and _is_decoded(value) else vector  # whole words, one scale
             across = min(inner.size // vector, self.code.kernel.threads)
             down = min(outer.size, self.code.kernel.threads // across)
             # Eight neighbours write at once. Two padded rows of four runs miss each other's banks only four rows apart.

@@ -24,6 +24,7 @@ from deg.compiler.target import MatrixShape
 
 _MOST_RUNS = 8  # of a row, in one thread's registers
 _FEW_ROWS = 16
+_PACKED_VECTOR = 4, 32, 2  # threads along the columns and along the sum, and the columns of each
 
 # By the most rows that each serves: (rows, columns, depth, threads).
 _SMALL_TILES = {8: (8, 32, 32, 64), None: (64, 64, 16, 256)}
@@ -122,6 +123,13 @@ class ShaderTiles(Rules):
         )
 
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
+        if shape.packed:
+            # Neighbouring threads take neighbouring columns, and so read the same activations.
+            across, lanes, each = _PACKED_VECTOR
+            lanes = min(lanes, max(power_of_two((shape.depth or 2048) // 64), 8), self.threads // across)
+            each = each if self.large and shape.products == 1 else 1
+            columns, terms = Axis("column", across * each, 1, across, each), Axis("k", lanes, 2, lanes, 1, log2(across))
+            return ContractTile(most, Axis("row", rows, 0), columns, terms, across * lanes, run=32)
         run = VECTOR_BYTES // DTYPES[shape.dtype].size
         lanes = clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, min(self.threads, 128))
         each = 4 if self.large and shape.products == 1 else 2

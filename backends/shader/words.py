@@ -103,6 +103,8 @@ class Codec:
         parts = [self.decode(dtype, whole, const(step * place)) for place in range(len(values))] if whole else []
         if whole and whole.op != "shift_down" and parts == list(values):
             return whole
+        if dtype in HALVES and all(_unrounded(value).op == "decoded" for value in values):
+            return node(f"{dtype}_rough_bits", "u32", tuple(map(_unrounded, values)))
         if dtype in HALVES and not any(value in self.origins for value in values):
             return node(f"{dtype}_bits", "u32", tuple(map(_unrounded, values)))
         total = self.bits(values[0])

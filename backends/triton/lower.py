@@ -7,8 +7,10 @@ from deg.backends.compiled import TritonFunction
 from deg.backends.fp8 import emulate_fp8
 from deg.backends.lookups import bound_lookups
 from deg.backends.triton.options import TritonOptions
+from deg.backends.triton.pairs import decode_in_pairs
 from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
 from deg.backends.triton.printer import render
+from deg.backends.triton.repeats import load_words_once, make_positions_constant
 from deg.backends.triton.transpose import transpose_operands
 from deg.compiler.ir.algebra import Rewriter, maximum, minimum
 from deg.compiler.ir.cleanup import expand_range_tests
@@ -24,10 +26,13 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         expand_range_tests,
         bound_lookups,
         transpose_operands,
+        decode_in_pairs,
         partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
         keep_bounds_current,
         *([] if plan.target.converts_fp8 else [emulate_fp8]),
         keep_roundings,
+        load_words_once,
+        make_positions_constant,
     ]
     return render(run_passes(kernel, passes), plan)
 

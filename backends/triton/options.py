@@ -11,6 +11,8 @@ from deg.compiler.ir.tile import Instruction, Options
 class TritonOptions(Options):
     transposes: bool = False
     """Whether a product's operands are fetched with their contiguous axis last."""
+    decodes_pairs: bool = False
+    """Whether a quantised operand is decoded two values at a time, in 16 bits."""
     launch_dependents: bool = True
     """Whether the next kernel's workgroups may start, and wait beside this one's."""
     fuses: bool = False

@@ -1,5 +1,6 @@
 """Spells a tile kernel as Triton, almost line for line."""
 
+import itertools
 import math
 import re
 
@@ -10,10 +11,11 @@ from deg.backends.fp8 import code_of
 from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, spell, template
 from deg.backends.triton.lookups import hold
 from deg.backends.triton.options import Hint, TritonOptions, Use
+from deg.backends.triton.repeats import Spread
 from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES
 from deg.compiler.ir import host, tile
-from deg.compiler.ir.algebra import apply, replace, terms
-from deg.compiler.ir.expr import Expr, const, node, static, walk
+from deg.compiler.ir.algebra import apply
+from deg.compiler.ir.expr import Expr, const, static, walk
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import VECTOR_BYTES, Tensor
 from deg.compiler.ir.reductions import Reducer
@@ -31,7 +33,8 @@ OPERATIONS = {
     **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round")},
     **{name: f"deg_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
     "sqrt": "tl.sqrt_rn({0})", "sqrt.f64": "tl.sqrt({0})", "div": "tl.div_rn({0}, {1})", "div.f64": " / ",
-    "round32": "{1}", "neg": "(-{1})", "not": "({1} == 0)", "fma": "tl.fma({0}, {1}, {2})",
+    "round32": "{1}", "decoded": "{1}", "pair_under": "deg_pair_under({0}, {1}, {2})",
+    "neg": "(-{1})", "not": "({1} == 0)", "fma": "tl.fma({0}, {1}, {2})",
     "add": " + ", "sub": " - ", "mul": " * ", "quick_div": " / ", "quot": " // ", "rem": " % ",
     "shl": " << ", "shr": " >> ", "and": " & ", "or": " | ", "xor": " ^ ", "lt": " < ", "le": " <= ", "eq": " == ",
     "min": "tl.minimum({0}, {1})", "max": "tl.maximum({0}, {1})", "select": "tl.where({0}, {1}, {2})",
@@ -152,8 +155,14 @@ class _Triton(Listing):
             case "lookup", (index,):
                 word = f"{self.tables[value.attr].reader}({self.tables[value.attr].name}, {self.text(index).code})"
                 return Text(word if value.dtype == "i32" else _bitcast(word, "i32", value.dtype))
-            case "fetch", _ if coarse := _without_repeats(value):
-                return self.repeated(*coarse, axes)
+            case "spread", (coarse, _):
+                return Text(self.spread(coarse, value.attr, axes, value.dtype))
+            case "lane_bit", _:
+                return Text(f"deg_lane_bit({value.attr}, {axes[0].size})")
+            case "pair_of" | "pair_fma", _:
+                return Text(
+                    f"deg_{value.op}_{value.attr}({', '.join(self.expanded(arg, axes).code for arg in value.args)})"
+                )
             case "fetch", (offset, mask):
                 zero = 0.0 if self.held(value.dtype) in FLOATS else 0
                 masked = "" if mask is const(True) else f", mask={self.expanded(mask, axes).code}, other={zero}"
@@ -177,15 +186,14 @@ class _Triton(Listing):
         form = OPERATIONS.get(f"{value.op}.{value.dtype}") or OPERATIONS[value.op]
         return spell(form, [self.expanded(arg, axes) for arg in value.args])
 
-    def repeated(self, fetch: Expr, times: int, axes: Axes) -> Text:
-        """Each element of a fetch, that many times along the last axis."""
-        lane = axes_of(fetch)[-1].lane
-        self.lanes[lane] = self.namer.local(f"along_{lane.attr.name}")
-        code = self.text(fetch).code
-        if times == 2 and axes[-1].size >= 64:  # Triton keeps the load's layout through this, but not a broadcast
-            return Text(f"tl.interleave({code}, {code})")
-        wider = f"{code}[{':, ' * len(axes)}None], {[*(one.size for one in axes_of(fetch)), times]}"
-        return Text(f"tl.reshape(tl.broadcast_to({wider}), {_shape(axes)})")
+    def spread(self, value: Expr, how: Spread, axes: Axes, dtype: str) -> str:
+        code, outer = self.filled(value, (*axes[:-1], how.axis)).code, [axis.size for axis in axes[:-1]]
+        if how.halves:
+            return f"tl.cast(tl.reshape(deg_halves({code}), {_shape(axes)}), {TYPES[dtype]}, bitcast=True)"
+        counted = [how.bits >> bit & 1 for bit in reversed(range(axes[-1].size.bit_length() - 1))]
+        runs = [(counts, 1 << len([*run])) for counts, run in itertools.groupby(counted)]
+        narrow, wide = [size if counts else 1 for counts, size in runs], [size for _, size in runs]
+        return f"tl.reshape(tl.broadcast_to(tl.reshape({code}, {outer + narrow}), {outer + wide}), {_shape(axes)})"
 
     def operand(self, value: Expr, first: Axis, second: Axis) -> str:
         axes = axes_of(value) if len(axes_of(value)) == 2 else axes_of(first.lane, second.lane)
@@ -252,28 +260,6 @@ def _starts_on_a_multiple(count: Expr, divisor: Expr) -> bool:
     return not axes_of(start) and start.low >= 0 and start.multiple % size == 0
 
 
-def _without_repeats(fetch: Expr) -> tuple[Expr, int] | None:
-    """For a fetch at `k // 2` or the like along its last axis: one of each element, and how often each is repeated.
-
-    Triton would load these one at a time. Packed weights and their scales are read so.
-    """
-    if not (axes := axes_of(fetch)):
-        return None
-    (offset, mask), last = fetch.args, axes[-1]
-    along = [term for term in terms(offset)[0] if last.lane in term.free] if offset.dtype == "i32" else []
-    if len(along) != 1 or along[0].op != "quot":
-        return None
-    start, times = along[0].args[0] - last.lane, static(along[0].args[1])
-    if not times or axes_of(start) or start.multiple % times or times >= last.size:
-        return None
-    lane = Axis(f"{last.name}_by_{times}", last.size // times, last.order).lane
-    fewer = {along[0]: apply("quot", start, times) + lane}
-    masks = {replace(mask, fewer | {last.lane: lane * times + place}) for place in (0, 1, times - 1)}
-    return (
-        (node("fetch", fetch.dtype, (replace(offset, fewer), *masks), fetch.attr), times) if len(masks) == 1 else None
-    )
-
-
 def _literal(value: Expr) -> str:
     if value.dtype not in FLOATS:
         return str(int(value.attr) % 2**32 if DTYPES[value.dtype].wraps else int(value.attr))
@@ -303,8 +289,22 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         tables=listing.tables.values(),
     )
     helpers = set(re.findall(r"\bdeg_(\w+)\(", function))
+    helpers |= {"to_bf16", "from_bf16"} if listing.interpreted and "halves" in helpers else set()
+    halves = [
+        (
+            half,
+            listing.convert("%s", "f32", half),
+            listing.convert(f"tl.cast(%s, {TYPES[half]}, bitcast=True)", half, "f32"),
+        )
+        for half in HALVES
+    ]
     source = template("triton/module.jinja").render(
-        program=plan.program, target=plan.target, helpers=helpers, function=function, tables=listing.tables.values()
+        program=plan.program,
+        target=plan.target,
+        helpers=helpers,
+        function=function,
+        tables=listing.tables.values(),
+        halves=halves,
     )
     warp = 64 if plan.target.architecture.startswith("gfx9") else 32
     options = {

@@ -6,7 +6,8 @@ import itertools
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.backends.triton.options import TritonOptions
 from deg.backends.tuning import Numbers
-from deg.compiler.dtypes import DTYPES
+from deg.compiler.dtypes import DTYPES, HALVES
+from deg.compiler.ir.facts import power_of_two_in
 from deg.compiler.ir.tile import Axis
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 
@@ -56,6 +57,14 @@ _ALSO_TRIED = (
     (128, 64, 64, 4, 4, TMA),
     (64, 128, 64, 4, 3, LOADS),
 )
+# For a packed right operand, which takes the matrix units' first side, in registers. Their rates are as above.
+_PACKED: dict[Numbers, float] = {
+    (256, 128, 128, 8, 3, TMA): 1.0,
+    (128, 128, 128, 8, 4, TMA): 0.8,
+    (64, 64, 128, 4, 4, TMA): 0.45,
+    (32, 64, 256, 4, 4, LOADS): 0.25,
+    (16, 64, 256, 4, 4, LOADS): 0.14,
+}
 
 
 def _typically_few(shape: ContractShape) -> bool:
@@ -73,11 +82,17 @@ class ProductTiles(Rules):
         """RDNA gives a thread 256 registers in all, and both halves of a warp hold each operand of a matrix unit."""
         return self.target.architecture.startswith("gfx1")
 
+    def decodes(self, shape: ContractShape) -> bool:
+        """Whether a packed operand is decoded in registers, as the matrix units want it."""
+        return (
+            bool(shape.packed) and shape.dtype in HALVES and (self.hopper or self.target.architecture == "interpreter")
+        )
+
     def splits(self, shape: ContractShape) -> int:
         splits = 1
         if _typically_few(shape) and shape.columns and shape.depth:
             # An operand that is computed stalls the pipeline, and only other workgroups can hide that.
-            wanted = self.target.cores * (0.9 if shape.direct else 6)
+            wanted = self.target.cores * (0.9 if shape.direct else 3 if self.decodes(shape) else 6)
             while splits < 16 and max(shape.columns // 32, 1) * splits < wanted and shape.depth % (splits * 1024) == 0:
                 splits *= 2
         return splits
@@ -89,13 +104,15 @@ class ProductTiles(Rules):
         # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
         few = _typically_few(shape)
         small = shape.columns * shape.depth * shape.products * shape.copies <= _MOST_PRECOMPUTED
-        return shape.columns >= 512, 128 if small and not few else None
+        return shape.columns >= 512, 128 if small and not (few or self.decodes(shape)) else None
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
         few = _typically_few(shape)
         if shape.dtype == "f32":
             small, large = (16, 32, 32, 2, 3, LOADS), (64, 64, 16, 4, 3, LOADS)
             return self.fit(shape, {32: small if few or self.hopper else large, None: small if few else large})
+        if self.decodes(shape):
+            return self.fit(shape, {most: self.packed_tile(shape, most) for most in _HOPPER_ROW_COUNTS})
         tiles: dict[int | None, Numbers] = {}
         odd = shape.products == 1 and shape.direct and self.copies_blocks(shape)
         rates = _MANY_ROWS | (_ODD_WIDTHS if odd else {})
@@ -113,25 +130,34 @@ class ProductTiles(Rules):
             tiles[most] = self.choose(shape.key(most), by_rule, others) if shape.direct else by_rule
         return self.fit(shape, tiles)
 
+    def packed_tile(self, shape: ContractShape, most: int | None) -> Numbers:
+        rows = most or 2**16
+        usable = {tile: rate for tile, rate in _PACKED.items() if tile[0] <= rows and (self.hopper or tile[0] == 16)}
+        return self.choose(shape.key(most), self.quickest(shape, rows, usable), usable)
+
+    def groups(self, shape: ContractShape, rows: int, tile: Numbers) -> int:
+        return rows // tile[0] * -(-(shape.columns or 4096) * shape.products // tile[1]) * shape.copies
+
+    def quickest(self, shape: ContractShape, rows: int, rates: dict[Numbers, float]) -> Numbers:
+        def time(tile: Numbers) -> float:
+            return -(-self.groups(shape, rows, tile) // self.target.cores) * tile[0] * tile[1] / rates[tile]
+
+        return min((tile for tile in rates if tile[0] <= rows), key=time)
+
     def copies_blocks(self, shape: ContractShape) -> bool:
         """Whether TMA can fetch the operands."""
-        aligned = shape.plain and shape.dtype != "f32" and (shape.depth or 1) * DTYPES[shape.dtype].size % 16 == 0
+        plain = shape.plain_left if shape.packed else shape.plain
+        aligned = plain and shape.dtype != "f32" and (shape.depth or 1) * DTYPES[shape.dtype].size % 16 == 0
         return self.hopper and aligned and self.splits(shape) == 1
 
     def hopper_tile(self, shape: ContractShape, rows: int, rates: dict[Numbers, float]) -> Numbers:
-        def groups(tile: Numbers) -> int:
-            return rows // tile[0] * -(-(shape.columns or 4096) * shape.products // tile[1]) * shape.copies
-
-        def time(tile: Numbers) -> float:
-            return -(-groups(tile) // self.target.cores) * tile[0] * tile[1] / rates[tile]
-
         if rows >= 64:
-            tile = min((tile for tile in rates if tile[0] <= rows), key=time)
+            tile = self.quickest(shape, rows, rates)
             # Up to half of 64 rows are missing. That slows TMA, and a narrow tile does not hide it.
             return (*tile[:5], LOADS) if rows == 64 and tile[1] <= 32 else tile
         usable = [tile for tile in _FEW_ROWS if tile[0] <= rows]
-        tile = next((tile for tile in usable if groups(tile) >= self.target.cores * 0.7), usable[-1])
-        return _SHALLOWER.get(tile, tile) if groups(tile) > self.target.cores else tile
+        tile = next((tile for tile in usable if self.groups(shape, rows, tile) >= self.target.cores * 0.7), usable[-1])
+        return _SHALLOWER.get(tile, tile) if self.groups(shape, rows, tile) > self.target.cores else tile
 
     def fit(self, shape: ContractShape, by_rows: dict[int | None, Numbers]) -> tuple[ContractTile, ...]:
         """Makes each tile once, in the order of the most rows that it is for."""
@@ -148,6 +174,8 @@ class ProductTiles(Rules):
 
     def shrunk(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
         """The tile, cut down to the problem and to shared memory."""
+        if self.decodes(shape):
+            return self.decoding(shape, numbers)
         rows, columns, depth, warps, stages, form = numbers
         if self.few_registers and (rows >= 64 or shape.dtype == "f32"):
             warps = min(2 * warps, 8)
@@ -169,4 +197,18 @@ class ProductTiles(Rules):
         more = Axis("more_column", columns - strip, 1) if columns > strip else None
         return ContractTile(
             None, *axes, 32 * warps, stages, 0, tma, persistent, TritonOptions(transposes=True), False, more
+        )
+
+    def decoding(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
+        """Every tile has 64 columns or more, and so the same kind of instruction."""
+        rows, columns, depth, warps, stages, form = numbers
+        rows = max(rows // power_of_two(shape.products), min(rows, 64))
+        columns = clamp(power_of_two(shape.columns or columns), 64, columns)
+        # A mask that cuts a word in two would make Triton load it for each value.
+        depth = max(min(depth, power_of_two_in(shape.depth or depth)), min(shape.packed, 256), 64)
+        stages = clamp(self.target.shared_bytes // (depth * (2 * rows + columns * shape.products // 2)), 2, stages)
+        axes = Axis("row", rows, 1), Axis("column", columns, 0), Axis("k", depth, 2)
+        tma = form != LOADS and self.copies_blocks(shape)
+        return ContractTile(
+            None, *axes, min(32 * warps, 2 * columns), stages, tma=tma, options=TritonOptions(decodes_pairs=True)
         )

@@ -7,7 +7,7 @@ from functools import partial
 
 from deg.compiler.dtypes import FLOATS, NAMED_TYPES, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
-from deg.compiler.front import comprehensions, nibbles
+from deg.compiler.front import comprehensions, formats, nibbles
 from deg.compiler.front.coverage import ensure_covered, ensure_stored, trial_sizes
 from deg.compiler.front.functions import BINARY, cast, truth
 from deg.compiler.front.helpers import helper_of
@@ -134,6 +134,9 @@ class _Elaborator(Translator):
         if dtype not in TENSOR_TYPES:
             raise ArgumentError(f"`{parameter.type}` is the type of `{name}`, and a tensor cannot be {dtype}")
         extents = self.extents[name]
+        if packing := dict(variant.packed).get(name):
+            self.tensors[name], block.scope[name] = formats.declare(parameter, dtype, extents, packing, variant)
+            return []
         shape = (*extents[:-1], (extents[-1] + 1) // 2) if dtype == "u4" else extents
         stored = "u8" if dtype == "u4" else "i64" if name in variant.int64 else dtype
         if name in variant.aliased and parameter.reuses:

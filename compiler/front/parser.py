@@ -4,12 +4,16 @@ import ast
 import dataclasses
 import os
 from collections.abc import Iterable
+from functools import cache
+from importlib import resources
 from pathlib import Path
 
 from deg.compiler.dtypes import TENSOR_TYPES
 from deg.compiler.errors import SpecError
+from deg.compiler.formats.format import Format
 from deg.compiler.front.cases import read_case, scalar_values
 from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.formats import is_format, read_format
 from deg.compiler.front.helpers import define_shared
 from deg.compiler.front.signature import read_signature
 from deg.compiler.front.source import Source, suggest, unreadable
@@ -22,7 +26,11 @@ from deg.compiler.ir.program import Loop, Program, Variant, expressions_of, stor
 
 
 def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
-    """The kernels in these files, and in the `.deg` files of these folders."""
+    return {name: one for name, one in load_all(paths).items() if isinstance(one, Spec)}
+
+
+def load_all(paths: Iterable[Path]) -> dict[str, Spec | Format]:
+    """The kernels and formats in these files, and in the `.deg` files of these folders."""
     files: dict[str, Path] = {}
     for path in paths:
         try:
@@ -32,14 +40,24 @@ def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
             raise unreadable(path, error) from None
         if not found:
             raise SpecError(f"{path}: this folder holds no .deg file")
-    specs: dict[str, Spec] = {}
+    everything: dict[str, Spec | Format] = {}
+    homes: dict[str, str] = {}
     for file in files.values():
-        for name, spec in parse(Source.read(file)).items():
-            if name in specs:
-                what = f"`{name}` is also a kernel of {specs[name].source.path}"
-                raise spec.source.error(spec.syntax, what, "Rename one of them.")
-            specs[name] = spec
-    return specs
+        source = Source.read(file)
+        for function, one in _definitions(source):
+            if one.name in everything:
+                kind = "kernel" if isinstance(everything[one.name], Spec) else "format"
+                raise source.error(
+                    function, f"`{one.name}` is also a {kind} of {homes[one.name]}", "Rename one of them."
+                )
+            everything[one.name], homes[one.name] = one, source.path
+    return everything
+
+
+@cache
+def library_formats() -> dict[str, Format]:
+    found = load_all([Path(str(resources.files("deg.specs") / "formats.deg"))])
+    return {name: one for name, one in found.items() if isinstance(one, Format)}
 
 
 def _is_spec(path: Path) -> bool:
@@ -47,6 +65,10 @@ def _is_spec(path: Path) -> bool:
 
 
 def parse(source: Source) -> dict[str, Spec]:
+    return {one.name: one for _, one in _definitions(source) if isinstance(one, Spec)}
+
+
+def _definitions(source: Source) -> list[tuple[ast.FunctionDef, Spec | Format]]:
     lines = without_docstring(source.parse().body)
     kernels, shared, names = [], [], set()
     for line in lines:
@@ -64,7 +86,7 @@ def parse(source: Source) -> dict[str, Spec]:
         scope = define_shared(Translator(source), shared)
         if not kernels:
             raise source.error_at(1, 0, 1, "the file holds no kernel", "Put `@kernel` above a `def`.")
-        return {function.name: _kernel(source, function, scope) for function in kernels}
+        return [(one, (read_format if is_format(source, one) else _kernel)(source, one, scope)) for one in kernels]
 
 
 def _kernel(source: Source, function: ast.FunctionDef, shared: Scope) -> Spec:

@@ -299,9 +299,9 @@ class Translator:
             mend = f"Call it as `{definition.name}({', '.join(names)})`."
             raise self.fail(call, f"these are not the arguments of `{definition.name}`", mend)
         local = {name: self._passed(operand, scope) for name, operand in given.items()}
-        return self.once((helper, *local.items()), lambda: self._body_of(helper, local, defaults))
+        return self.once((helper, *local.items()), lambda: self.body_of(helper, local, defaults))
 
-    def _body_of(self, helper: Helper, local: dict[str, Value | Bare], defaults: dict[str, ast.expr]) -> Value:
+    def body_of(self, helper: Helper, local: dict[str, Value | Bare], defaults: dict[str, ast.expr]) -> Value:
         definition = helper.syntax
         self._inlining.append(definition)
         local |= {name: self.value(operand, helper.scope) for name, operand in defaults.items() if name not in local}

@@ -325,6 +325,8 @@ def _integer(op: str, args: list[Expr]) -> Expr | None:
             return a * (1 << b.attr)
         case "shr" | "or" | "xor" if static(b) == 0:
             return a
+        case "shl" | "shr" | "and" if static(a) == 0:
+            return a
         case "floor" | "round":
             return a
     return None

@@ -26,6 +26,7 @@ Besides the elementwise operations of `operations`, `op` is one of:
     fetch     attr: the Tensor; args: offset, mask
     tma       attr: a matrix; args: the first row and column of a block of it, and the lanes along each
     between   args: first, a lane, low, high. Whether `first + lane` is in that range. attr: if registers are scarce
+    decoded   args: a packed tensor's value in a product, where a backend may round it as it likes
     opaque    args: an integer, which later code computes from anew, so that nothing made of it was held until now
 """
 
@@ -70,6 +71,9 @@ class Expr:
 
     apply: ClassVar[Callable[..., Expr]]
     """What the operators call. It is `algebra.apply`, whose rules are themselves written with the operators."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return node, (self.op, self.dtype, self.args, self.attr)
 
     def __repr__(self, depth: int = 6) -> str:
         """Only the top, since shared parts would be written over and over. `text` prints the whole."""
@@ -160,6 +164,8 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), attr: Any = None) -> 
         free = free - {attr[1]} | args[0].free | args[1].free
     elif op in ("index", "lane", "thread"):
         free = frozenset([new])
+    elif op == "spread":
+        free = free - {attr.axis.lane}
     elif op == "var":
         free = frozenset([new, *(axis.lane for axis in attr.axes)])
     new.free, new.heavy = free, heavy

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from deg.compiler.dtypes import DTYPES, FLOATS
+from deg.compiler.formats.packing import Packing
 from deg.compiler.ir import algebra
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, size, walk
 
@@ -45,6 +46,8 @@ class Variant:
     """Buffers that are too large for one binding, each with its count of bindings (shaders only)."""
     wide: bool = False
     """Whether offsets need 64 bits (Triton only)."""
+    packed: tuple[tuple[str, Packing], ...] = ()
+    """Inputs that are blocks of a format."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +60,16 @@ class Tensor:
     strided: bool = False
     fill: Expr | None = None
     """What an absent input reads as."""
-    packed: tuple[str, Expr] | None = None
+    within: tuple[str, Expr] | None = None
     """For a tensor that shares a buffer: that buffer's name, and the offset of its first element."""
+    packing: Packing | None = None
+    """For the stored rows of a packed tensor: how they hold values."""
+    stored: Tensor | None = None
+    """For the values of a packed tensor, which is what loads name: its stored rows."""
 
     @property
     def buffer(self) -> str:
-        return self.packed[0] if self.packed else self.name
+        return self.within[0] if self.within else self.name
 
     @property
     def is_argument(self) -> bool:

@@ -19,7 +19,7 @@ from deg.compiler.schedules.parts.in_place import check_in_place
 from deg.compiler.schedules.parts.places import extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, matrix_note, run_products
 from deg.compiler.schedules.precompute import precomputed
-from deg.compiler.schedules.tiles import ContractTile
+from deg.compiler.schedules.tiles import ContractShape, ContractTile
 
 _MOST_SPLIT_ROWS = 64  # more rows fill the device anyway, and add up the same parts in registers
 _TALL = 128  # rows
@@ -60,7 +60,7 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
         outdone = parts > 1 and tile.most_rows is not None and tile.most_rows <= _MOST_SPLIT_ROWS
         if guard is const(False) or outdone:
             continue
-        kernel = _kernel(stores, products, layout, tile, shape.dtype, parts, in_place, context)
+        kernel = _kernel(stores, products, layout, tile, shape, parts, in_place, context)
         choices.append((guard, (kernel,)))
         covered = min((low for low, _ in tile.gaps), default=tile.most_rows or 0)
         if guard is const(True) or (most_rows and covered >= most_rows):
@@ -88,16 +88,16 @@ def _split(stores: Sequence[Store], products: Sequence[Product], splits: int, co
 
 
 def _kernel(
-    stores: Sequence[Store], products: Sequence[Product], layout: Layout, tile: ContractTile, dtype: str, parts: int,
-    in_place: bool, context: Context,
+    stores: Sequence[Store], products: Sequence[Product], layout: Layout, tile: ContractTile, shape: ContractShape,
+    parts: int, in_place: bool, context: Context,
 ) -> Kernel:  # fmt: skip
     code, domain = Emitter(context), stores[0].domain
     batch, down, across = ({one: domain[one] for one in side} for side in (layout.batch, layout.rows, layout.columns))
     row_tiles, column_tiles = ceil_div(extent_of(down), tile.rows.size), ceil_div(extent_of(across), tile.width)
 
-    def side(axis: Axis, indices: Domain, first: Expr, step: int) -> Side:
+    def side(axis: Axis, indices: Domain, first: Expr, step: int, plain: bool) -> Side:
         first = code.let(f"first_{axis.name}", first, below=LARGEST_SIZE)
-        return Side(axis, code.places.along(axis, indices, first, step)[0], first if tile.tma else None)
+        return Side(axis, code.places.along(axis, indices, first, step)[0], first if tile.tma and plain else None)
 
     def place(number: Expr) -> list[Sum]:
         which = const(0)
@@ -109,11 +109,11 @@ def _kernel(
         if tile.tma and not in_place:
             # TMA is slow past a matrix's edge, so the last tile overlaps the one before instead.
             top = minimum(top, maximum(extent_of(down) - tile.rows.size, 0))
-            if (width := static(extent_of(across))) and width % 8 == 0 and width % tile.width:
+            if shape.plain and (width := static(extent_of(across))) and width % 8 == 0 and width % tile.width:
                 start = minimum(start, max(width - tile.width, 0))
-        left, sums = side(tile.rows, down, top, tile.rows.size), []
+        left, sums = side(tile.rows, down, top, tile.rows.size, shape.plain_left), []
         for strip, before in zip(tile.strips, (0, tile.columns.size), strict=False):
-            right = side(strip, across, start + before, tile.width)
+            right = side(strip, across, start + before, tile.width, shape.plain)
             both = scope | left.scope | right.scope
             sums += [Sum(one, left._replace(scope=both), right._replace(scope=both)) for one in products]
         return sums
@@ -122,7 +122,7 @@ def _kernel(
         low, high = (code.value(end, sums[0].left.scope) for end in layout.ends)
         count = layout.ends[1] - layout.ends[0]
         count = count // parts if host.is_host(count) else maximum(high, low) - low
-        terms = Terms(tile.depth, dtype, low + part * count, count, tile.run)
+        terms = Terms(tile.depth, shape.dtype, low + part * count, count, tile.run)
         prefetch = Prefetch.NONE if tile.run or tile.persistent else Prefetch.OPERANDS
         return run_products(code, sums, terms, capacity(products[0].reduction, ranges_of(domain)), prefetch)
 
@@ -149,7 +149,7 @@ def _kernel(
     else:
         one_tile(code.places.group_digits([groups])[0])
     sizes = f"{tile.rows.size} x {tile.width} x {tile.depth.size * max(tile.run, 1)}"
-    units = matrix_note(dtype, context, tile.cooperative)
+    units = matrix_note(shape.dtype, context, tile.cooperative)
     units = "no matrix units: `typical` asks for few rows, so lanes run along the sum" if tile.run else units
     notes = f"tile: {sizes}, {tile.threads} threads" + ", operands by TMA" * tile.tma, units
     return code.kernel("contract", groups, tile.threads, notes, tile.stages, tile.options)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.program import Domain
 from deg.compiler.schedules.parts.emit import Context
-from deg.compiler.schedules.parts.factors import Product, is_direct, operand_type, separate, separate_bytes
+from deg.compiler.schedules.parts.factors import Product, is_direct, operand_type, separate, separate_bytes, shared_span
 from deg.compiler.schedules.parts.places import extent_of
 from deg.compiler.schedules.tiles import ContractShape
 
@@ -41,15 +41,18 @@ def match(reduction: Expr, domain: Domain, bytes_too: bool = False) -> tuple[Lay
 
 def _is_plain(operand: Expr, bound: Expr, side: Sequence[Expr]) -> bool:
     load = operand.args[0] if operand.op == "convert" else operand
-    return load.op == "load" and load.args == (*side, bound) and len(side) == 1 and load.attr.fill is None
+    return (
+        load.op == "load"
+        and load.args == (*side, bound)
+        and len(side) == 1
+        and not (load.attr.fill or load.attr.stored)
+    )
 
 
 def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, context: Context) -> ContractShape:
     low, high = layout.ends
-    plain = low is const(0) and all(
-        _is_plain(one.left, one.bound, layout.rows) and _is_plain(one.right, one.bound, layout.columns)
-        for one in products
-    )
+    plain_left = low is const(0) and all(_is_plain(one.left, one.bound, layout.rows) for one in products)
+    plain = plain_left and all(_is_plain(one.right, one.bound, layout.columns) for one in products)
     sides = [side for one in products for side in (one.left, one.right)]
     return ContractShape(
         columns=context.typical(count_of(layout.columns, domain)),
@@ -60,6 +63,8 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
         plain=plain,
         direct=all(map(is_direct, sides)),
         copies=context.typical(count_of(layout.batch, domain)) or 1,
+        packed=max(shared_span(one.right, one.bound) for one in products),
+        plain_left=plain_left,
     )
 
 

@@ -51,10 +51,14 @@ class ContractShape:
     """Whether each operand is read as it is stored, with no arithmetic or conversion."""
     copies: int = 1
     """How many such products one pass is known to hold."""
+    packed: int = 0
+    """If the right operand's neighbouring terms share words: the depth at which each has a fixed place in its word."""
+    plain_left: bool = False
+    """As `plain`, of the left operand alone."""
 
     def key(self, rows: int | None) -> str:
         """Names the choice of a tile for up to this many rows, in a tuning table."""
-        layout = "contract" if self.plain else "contract, gathered,"
+        layout = "contract, packed," if self.packed else "contract" if self.plain else "contract, gathered,"
         return (
             f"{layout} {self.copies} x {self.products} x {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}"
         )
@@ -72,7 +76,7 @@ class ContractTile:
     run: int = 0
     """If not 0, the matrix-vector form: each lane of `depth` sums runs of this many terms, and is reduced last."""
     tma: bool = False
-    """Whether operands are fetched as whole blocks, through TMA descriptors."""
+    """Whether plain operands are fetched as whole blocks, through TMA descriptors."""
     persistent: int = 0
     """If not 0, this many workgroups stay on the device and take the tiles in turn."""
     options: Options = field(default_factory=Options)

@@ -199,7 +199,8 @@ STRAYS = (
 def damaged(seed):
     """One kernel and its file's helpers, with a few words dropped, replaced or doubled, or lines moved."""
     generator = random.Random(seed)
-    path = generator.choice(sorted([*SPECS.glob("*.deg"), *ROOT.glob("examples/*.deg")]))
+    paths = sorted([*SPECS.glob("*.deg"), *ROOT.glob("examples/*.deg")])
+    path = generator.choice([one for one in paths if "@kernel" in one.read_text("utf-8")])
     blocks = re.sub(r'(?s) *""".*?"""\n|#[^\n]*', "", path.read_text("utf-8")).split("\n\n\n")
     kernel = generator.choice([block for block in blocks if "@kernel" in block])
     words = WORDS.findall("\n".join([*(block for block in blocks if "@kernel" not in block), kernel]))

@@ -10,7 +10,18 @@ from dataclasses import dataclass, field
 from deg.compiler.dtypes import FLOATS
 from deg.compiler.errors import UnsupportedError
 from deg.compiler.ir import host, reductions, tile
-from deg.compiler.ir.algebra import all_of, apply, conjuncts, convert, maximum, minimum, rebuild, select
+from deg.compiler.ir.algebra import (
+    Rewriter,
+    all_of,
+    apply,
+    conjuncts,
+    convert,
+    maximum,
+    minimum,
+    rebuild,
+    select,
+    widen,
+)
 from deg.compiler.ir.bounds import capacity, never_negative
 from deg.compiler.ir.builder import Builder
 from deg.compiler.ir.cleanup import drop_dead_code, hoist_invariant_loads
@@ -52,11 +63,16 @@ class Context:
 
 
 def zeroed(value: Expr, valid: Expr) -> Expr:
-    """`value` where `valid` holds, and else 0. A masked fetch is that already."""
+    """`value` where `valid` holds, and else 0. A masked fetch is that already, as is most formats' value of one."""
     source = value
     while source.op == "convert":
         source = source.args[0]
-    if source.op == "fetch" and {*conjuncts(valid)} <= {*conjuncts(source.args[1]), const(True)}:
+    fetches = [one for one in walk([value], lambda one: one.op != "fetch") if one.op == "fetch"]
+    masked = [one for one in fetches if {*conjuncts(valid)} <= {*conjuncts(one.args[1]), const(True)}]
+    if source in masked:
+        return value
+    blank = {one: const(0, one.dtype) for one in masked if one.attr.packing}
+    if blank and static(Rewriter.replacing(blank)(source)) == 0:
         return value
     return select(valid, value, const(0, value.dtype))
 
@@ -175,6 +191,9 @@ class Emitter(Builder):
         if tensor.fill is not None:
             return select(inside, tensor.fill, const(0, tensor.dtype))
         mask = all_of([valid_in((one for subscript in subscripts for one in subscript.free), scope), inside])
+        if (stored := tensor.stored) and stored.packing:
+            value = stored.packing.decode(lambda word: widen(self.fetch(stored, [*at[:-1], word], mask)), at[-1])
+            return convert(zeroed(value, inside), tensor.dtype)
         return self.fetch(tensor, at, mask)
 
     def fetch(self, tensor: Tensor, at: Sequence[Expr], mask: Expr) -> Expr:
@@ -202,7 +221,7 @@ class Emitter(Builder):
                 else None
             )
             runs[len(runs) - bool(whole) :] = [(whole or value, axis)]
-        total = tensor.packed[1] if tensor.packed else const(0, dtype)
+        total = tensor.within[1] if tensor.within else const(0, dtype)
         if tensor.is_argument and self.context.target.is_shader:
             total = size(f"{tensor.name}.offset") * tensor.grain
         for value, axis in runs:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
-from deg.compiler.dtypes import DTYPES, FP8, HALVES
+from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES
 from deg.compiler.ir.algebra import convert
 from deg.compiler.ir.expr import Expr, const, static
+from deg.compiler.ir.program import loads_in
 
 SHORTEST = 9
 """A sum of fewer terms is cheaper written out."""
@@ -104,10 +105,33 @@ def narrow_types(value: Expr) -> set[str]:
     return set()
 
 
+def unrounded(operand: Expr) -> Expr:
+    """Without the conversions between float types around it."""
+    while operand.op in ("convert", "round32") and operand.args[0].dtype in FLOATS:
+        operand = operand.args[0]
+    return operand
+
+
+def is_decoded(operand: Expr) -> bool:
+    """Whether it is a packed tensor's value, which a product may round as it likes."""
+    return (load := unrounded(operand)).op == "load" and load.attr.stored is not None
+
+
+def shared_span(operand: Expr, bound: Expr) -> int:
+    """If neighbouring terms come out of one word: after how many their places in their words repeat. Else 0."""
+    spans = [0]
+    for load in (one for one in loads_in([operand]) if bound in one.args[-1].free):
+        if (stored := load.attr.stored) and stored.packing:
+            spans.append(stored.packing.span)
+        elif load.args[-1].op == "floordiv" and DTYPES[load.dtype].limits and DTYPES[load.dtype].size == 1:
+            spans.append(32)
+    return max(spans)
+
+
 def is_direct(operand: Expr) -> bool:
     """Whether it is read as it is stored, in a type that matrix units take."""
     stored = DTYPES[operand.args[0].dtype] if operand.op == "convert" and operand.args[0].op == "load" else None
-    return stored is not None and stored.matrix and stored.computed_in == operand.dtype
+    return stored is not None and not is_decoded(operand) and stored.matrix and stored.computed_in == operand.dtype
 
 
 def operand_type(operands: Iterable[Expr]) -> str:
@@ -116,4 +140,5 @@ def operand_type(operands: Iterable[Expr]) -> str:
         return next(name for name, row in DTYPES.items() if row.matrix and row.limits)
     # Devices turn fp8 into f16 more cheaply than into bf16, and more of them have matrix units for it.
     prefer = max if any(one.op == "convert" and one.args[0].dtype in FP8 for one in operands) else min
-    return prefer(set(HALVES).intersection(*map(narrow_types, operands)), default="f32")
+    binding = [one for one in operands if not is_decoded(one)] or operands
+    return prefer(set(HALVES).intersection(*map(narrow_types, binding)), default="f32")

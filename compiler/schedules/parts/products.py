@@ -9,7 +9,7 @@ from deg.compiler.ir.expr import Expr, const, node, static
 from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Axis, Dot, Prefetch
 from deg.compiler.schedules.parts.emit import Context, Emitter, plus, zeroed
-from deg.compiler.schedules.parts.factors import Product
+from deg.compiler.schedules.parts.factors import Product, is_decoded, shared_span, unrounded
 from deg.compiler.schedules.parts.places import Place, Scope
 
 
@@ -56,6 +56,11 @@ def load_operand(code: Emitter, value: Expr, product: Product, side: Side, terms
     inside = const(True) if (static(terms.length) or terms.length.multiple) % terms.step == 0 else at < terms.length
     place = Place(code.named(product.bound.attr, terms.low + at), inside, *product.ends)
     found = zeroed(code.value(value, side.scope | {product.bound: place}), inside)
+    found = (
+        node("decoded", "f32", (unrounded(found),))
+        if is_decoded(value) and shared_span(value, product.bound)
+        else found
+    )
     return found if terms.run else convert(found, terms.dtype)
 
 
@@ -73,7 +78,10 @@ def run_products(
                 if terms.run:
                     code.set(total, plus(total, apply("mul", left, right)))
                 else:
-                    code.add(Dot(total, left, right, const(1.0), terms.axis))
+                    first_side, second_side = (
+                        (left, right) if sides[0].axis.order < sides[1].axis.order else (right, left)
+                    )
+                    code.add(Dot(total, first_side, second_side, const(1.0), terms.axis))
     totals = [code.reduce("sum", Reducer.SUM, total, lanes) for total in totals]
     return [total * code.value(one.product.outside, one.left.scope) for total, one in zip(totals, sums, strict=True)]
 

@@ -35,14 +35,14 @@ def fit(kernel: Kernel, context: Context) -> list[Kernel]:
     twins = {}
     for tensor, start in zip(chosen, starts, strict=False):
         first = start * (VECTOR_BYTES // DTYPES[tensor.dtype].size)
-        twins[tensor] = dataclasses.replace(tensor, role="scratch", packed=(home.name, first))
+        twins[tensor] = dataclasses.replace(tensor, role="scratch", within=(home.name, first))
 
     def copy(source: Tensor, destination: Tensor) -> Kernel:
         return rows.schedule([copy_store(source, destination)], context)
 
     before = together([copy(tensor, twin) for tensor, twin in twins.items()], context)
     after = together([copy(twin, tensor) for tensor, twin in twins.items() if kernel.tensors[tensor]], context)
-    return [*before, checked(_redirect(kernel, twins), "packing"), *after]
+    return [*before, checked(_redirect(kernel, twins), "fitting the bindings"), *after]
 
 
 def _span(tensor: Tensor) -> Expr:
@@ -54,12 +54,12 @@ def _span(tensor: Tensor) -> Expr:
 
 def _redirect(kernel: Kernel, twins: dict[Tensor, Tensor]) -> Kernel:
     def moved(tensor: Tensor, offset: Expr) -> Expr:
-        packed = twins[tensor].packed
-        assert packed
+        within = twins[tensor].within
+        assert within
         return (
-            replace(offset, {size(f"{tensor.name}.offset"): const(0)}) + packed[1]
+            replace(offset, {size(f"{tensor.name}.offset"): const(0)}) + within[1]
             if tensor.is_argument
-            else offset + packed[1]
+            else offset + within[1]
         )
 
     def move_fetch(one: Expr) -> Expr:

@@ -1,0 +1,116 @@
+"""Packed tensors: rows of a block format, laid out once for the kernels that read them."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.errors import ArgumentError
+from deg.compiler.formats.format import Format
+from deg.compiler.formats.packing import Packing
+from deg.compiler.formats.planes import arrange, moves
+from deg.runtime import tensors
+from deg.runtime.layout import Shape
+
+_AT_ONCE = {True: 2**26, False: 2**19}  # bytes, on a GPU and in the host's cache
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Packed:
+    """A read-only tensor whose last axis is blocks of a format. It can stand for any input of floats."""
+
+    data: Any
+    """An array or tensor, in deg's own layout."""
+    packing: Packing
+
+    @property
+    def shape(self) -> Shape:
+        """Counts values."""
+        return (*self.data.shape[:-1], self.packing.width)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.data.shape)
+
+    @property
+    def format(self) -> Format:
+        return self.packing.format
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.data.shape)) * DTYPES[self.packing.stored[0]].size
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> "Packed":
+        items = [item for item in (key if isinstance(key, tuple) else (key,))]
+        if not any(item is Ellipsis for item in items):
+            items.append(Ellipsis)
+        named = sum(item is not None and item is not Ellipsis for item in items)
+        last = next((item for item in reversed(items) if item is not Ellipsis or named < self.ndim), Ellipsis)
+        if last is not Ellipsis and not (isinstance(last, slice) and last == slice(None)):
+            raise ArgumentError(
+                f"only the leading axes of a packed tensor can be sliced; this one is {list(self.shape)}"
+            )
+        return Packed(self.data[key], self.packing)
+
+    def __repr__(self) -> str:
+        return f"<deg.Packed {self.format.name}{list(self.shape)}>"
+
+
+def pack(data: Any, format: Format) -> Packed:
+    if not (isinstance(data, np.ndarray) or tensors.is_torch(data)):
+        raise ArgumentError(f"the bytes to pack should be a NumPy array or a torch tensor, not a {type(data).__name__}")
+    tensors.check_readable(data, "the bytes to pack")
+    if tensors.dtype_name(data.dtype) != "u8" or not data.ndim:
+        given = f"{tensors.dtype_name(data.dtype)}{list(data.shape)}"
+        raise ArgumentError(f"the bytes to pack should be u8[..., bytes a row], but are {given}")
+    *rows, length = data.shape
+    blocks, rest = divmod(length, format.block_bytes)
+    if rest:
+        raise ArgumentError(
+            f"a row of {length:,} bytes is not whole blocks of {format.name}, which take {format.block_bytes} bytes "
+            f"for {format.values} values: it is {blocks:,} blocks and {rest} bytes"
+        )
+    packing = Packing(format, blocks * format.values)
+    laid_out = _laid_out(data.reshape(int(np.prod(rows)), length), packing)
+    return Packed(laid_out.reshape(*rows, packing.stored[1]), packing)
+
+
+def _laid_out(rows: Any, packing: Packing) -> Any:
+    """NumPy and torch spell all of this alike, so a tensor on a GPU is laid out there."""
+    on_torch, format = tensors.is_torch(rows), packing.format
+    library = sys.modules["torch"] if on_torch else np
+    place = {"device": rows.device} if on_torch else {}
+
+    def zeros(*shape: int) -> Any:
+        return library.zeros(shape, dtype=library.uint8, **place)
+
+    if not (packing.starts and (arrangement := arrange(format))):
+        result = zeros(*rows.shape)
+        result[...] = rows
+        return result
+    result = zeros(len(rows), 4 * packing.starts[-1])
+    spans, span_bytes = -(-packing.width // arrangement.span), arrangement.span // format.values * format.block_bytes
+    tables = [
+        (library.asarray(table[0].copy(), **place), library.asarray(table[1:].astype(np.uint8), **place))
+        for table in moves(format)
+    ]
+    step = max(_AT_ONCE[on_torch and rows.is_cuda] // rows.shape[1], 1)
+    for first in range(0, len(rows), step):
+        some = rows[first : first + step]
+        blocks = zeros(len(some), spans * span_bytes)
+        blocks[:, : rows.shape[1]] = some
+        blocks = blocks.reshape(-1, span_bytes)
+        for plane, start, (sources, (downs, masks, ups)) in zip(
+            arrangement.planes, packing.starts, tables, strict=False
+        ):
+            found = zeros(len(blocks), sources.shape[1])
+            for at, down, mask, up in zip(sources, downs, masks, ups, strict=True):
+                found |= (blocks[:, at] >> down & mask) << up
+            count = 4 * plane.words(packing.width)
+            result[first : first + step, 4 * start : 4 * start + count] = found.reshape(len(some), -1)[:, :count]
+    return result.view(library.int32)

@@ -69,9 +69,9 @@ def by_name(spec: Spec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
 
 def bind(spec: Spec, arguments: Mapping[str, Any], packings: Mapping[str, Packing] | None = None) -> Call:
     """The arguments that have `packings` are stored rows."""
-    signature = signature_of(spec)
+    signature, packings = signature_of(spec), packings or {}
     call = Arguments(signature, arguments)
-    for name, packing in (packings or {}).items():
+    for name, packing in packings.items():
         del call.values[f"{name}.dtype"]
         call.values |= {
             f"{name}.format": packing.format.name,

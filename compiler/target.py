@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from deg.compiler.dtypes import FP8
+
 
 @dataclass(frozen=True)
 class MatrixShape:
@@ -47,6 +49,10 @@ class Target:
     def multiplies_bytes(self) -> bool:
         """Whether products of i8 values go to matrix units."""
         return self.architecture in ("sm_90", "interpreter")
+
+    def multiplies(self, dtype: str) -> bool:
+        """Whether matrix units take operands of this type of one byte as they are."""
+        return self.architecture == "sm_90" if dtype in FP8 else dtype == "i8" and self.multiplies_bytes
 
     @property
     def converts_fp8(self) -> bool:

@@ -14,9 +14,9 @@ from deg.backends.triton.repeats import load_words_once, make_positions_constant
 from deg.backends.triton.transpose import transpose_operands
 from deg.compiler.ir.algebra import Rewriter, maximum, minimum
 from deg.compiler.ir.cleanup import expand_range_tests
-from deg.compiler.ir.expr import Expr, walk
+from deg.compiler.ir.expr import Expr, node, walk
 from deg.compiler.ir.plan import Plan
-from deg.compiler.ir.tile import Kernel, expressions
+from deg.compiler.ir.tile import Assign, Dot, Instruction, Kernel, expressions, flatten
 from deg.compiler.ir.verify import Passes, run_passes
 
 
@@ -27,6 +27,7 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         bound_lookups,
         transpose_operands,
         decode_in_pairs,
+        pin_sums,
         partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
         keep_bounds_current,
         *([] if plan.target.converts_fp8 else [emulate_fp8]),
@@ -45,6 +46,17 @@ def keep_roundings(kernel: Kernel) -> Kernel:
     ):
         return dataclasses.replace(kernel, options=dataclasses.replace(options, fuses=False))
     return kernel
+
+
+def pin_sums(kernel: Kernel) -> Kernel:
+    """LLVM would put off the use of each product's result to the end of the loop, and run out of registers for them."""
+    results = {one.target for one in flatten(kernel.body) if isinstance(one, Dot)}
+
+    def change(one: Instruction) -> list[Instruction]:
+        uses = isinstance(one, Assign) and not results.isdisjoint(one.value.free)
+        return [one.mapped(lambda value: node("pinned", value.dtype, (value,))) if uses else one]
+
+    return kernel.expanded(change) if TritonOptions.of(kernel).pins_sums else kernel
 
 
 def mask_accumulators(kernel: Kernel, architecture: str) -> Kernel:

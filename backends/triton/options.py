@@ -17,6 +17,8 @@ class TritonOptions(Options):
     """Whether the next kernel's workgroups may start, and wait beside this one's."""
     fuses: bool = False
     """Whether Triton may fuse products into sums. Two forms of one kernel might then round differently."""
+    pins_sums: bool = False
+    """Whether a product's result is used up where the code says, before the next product starts."""
     scalar_accesses: bool = False
     """Whether matrices are accessed an element at a time, which gives a thread one column."""
     hinted_steps: int = 3

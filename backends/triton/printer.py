@@ -30,7 +30,7 @@ TYPES = {
 _SAME_NAME = ("exp", "exp2", "log", "log2", "rsqrt", "erf", "sin", "cos", "abs", "floor")
 OPERATIONS = {
     **{name: f"tl.{name}({{0}})" for name in _SAME_NAME},
-    **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round")},
+    **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round", "pinned")},
     **{name: f"deg_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
     "sqrt": "tl.sqrt_rn({0})", "sqrt.f64": "tl.sqrt({0})", "div": "tl.div_rn({0}, {1})", "div.f64": " / ",
     "round32": "{1}", "decoded": "{1}", "pair_under": "deg_pair_under({0}, {1}, {2})",
@@ -284,6 +284,7 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         overlap=overlap,
         options=listing.options,
         floats=FLOATS,
+        fp8=FP8,
         parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
         lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
         tables=listing.tables.values(),

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
+from deg.backends.triton import block_tiles
 from deg.backends.triton.options import TritonOptions
 from deg.backends.tuning import Numbers
 from deg.compiler.dtypes import DTYPES, HALVES
@@ -90,7 +91,7 @@ class ProductTiles(Rules):
 
     def splits(self, shape: ContractShape) -> int:
         splits = 1
-        if _typically_few(shape) and shape.columns and shape.depth:
+        if _typically_few(shape) and shape.columns and shape.depth and not shape.block:
             # An operand that is computed stalls the pipeline, and only other workgroups can hide that.
             wanted = self.target.cores * (0.9 if shape.direct else 3 if self.decodes(shape) else 6)
             while splits < 16 and max(shape.columns // 32, 1) * splits < wanted and shape.depth % (splits * 1024) == 0:
@@ -99,7 +100,7 @@ class ProductTiles(Rules):
 
     def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
         """Each tile computes its operands anew, and cannot pipeline them. With many tiles a pass costs less."""
-        if not (self.hopper and shape.dtype != "f32" and shape.columns and shape.depth):
+        if shape.block or not (self.hopper and shape.dtype != "f32" and shape.columns and shape.depth):
             return False, None
         # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
         few = _typically_few(shape)
@@ -113,6 +114,8 @@ class ProductTiles(Rules):
             return self.fit(shape, {32: small if few or self.hopper else large, None: small if few else large})
         if self.decodes(shape):
             return self.fit(shape, {most: self.packed_tile(shape, most) for most in _HOPPER_ROW_COUNTS})
+        if shape.block:
+            return self.fit(shape, {most: block_tiles.choose(self, shape, most) for most in _HOPPER_ROW_COUNTS})
         tiles: dict[int | None, Numbers] = {}
         odd = shape.products == 1 and shape.direct and self.copies_blocks(shape)
         rates = _MANY_ROWS | (_ODD_WIDTHS if odd else {})
@@ -176,6 +179,9 @@ class ProductTiles(Rules):
         """The tile, cut down to the problem and to shared memory."""
         if self.decodes(shape):
             return self.decoding(shape, numbers)
+        if shape.block:
+            tile = block_tiles.BlockTile(*numbers)
+            return block_tiles.shrunk(shape, tile, self.target, self.copies_blocks(shape))
         rows, columns, depth, warps, stages, form = numbers
         if self.few_registers and (rows >= 64 or shape.dtype == "f32"):
             warps = min(2 * warps, 8)

@@ -18,6 +18,7 @@ from deg.compiler.schedules.parts.factors import Product
 from deg.compiler.schedules.parts.in_place import check_in_place
 from deg.compiler.schedules.parts.places import extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, matrix_note, run_products
+from deg.compiler.schedules.parts.scaled_blocks import run_blocks, take_out_scales
 from deg.compiler.schedules.precompute import precomputed
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 
@@ -38,7 +39,7 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
     heavy = rows.outermost_heavy(expressions_of(stores))
     matches = [found for one in heavy if (found := match(one, domain, context.target.multiplies_bytes))]
     layout = matches[0][0]
-    products = [product for other, product in matches if other == layout]
+    products = take_out_scales([one for other, one in matches if other == layout], layout.columns, context.target)
     shape, row_count = shape_of(products, layout, domain, context), count_of(layout.rows, domain)
     in_place = check_in_place(stores, domain, [], context.program)
 
@@ -124,7 +125,10 @@ def _kernel(
         count = count // parts if host.is_host(count) else maximum(high, low) - low
         terms = Terms(tile.depth, shape.dtype, low + part * count, count, tile.run)
         prefetch = Prefetch.NONE if tile.run or tile.persistent else Prefetch.OPERANDS
-        return run_products(code, sums, terms, capacity(products[0].reduction, ranges_of(domain)), prefetch)
+        span = capacity(products[0].reduction, ranges_of(domain))
+        if products[0].blocks:
+            return run_blocks(code, sums, terms, tile, span, prefetch)
+        return run_products(code, sums, terms, span, prefetch)
 
     def one_tile(number: Expr) -> None:
         sums = place(number)
@@ -148,8 +152,9 @@ def _kernel(
             one_tile(number)
     else:
         one_tile(code.places.group_digits([groups])[0])
-    sizes = f"{tile.rows.size} x {tile.width} x {tile.depth.size * max(tile.run, 1)}"
+    sizes = f"{tile.rows.size} x {tile.width} x {tile.depth.size * max(tile.run, tile.blocks)}"
     units = matrix_note(shape.dtype, context, tile.cooperative)
     units = "no matrix units: `typical` asks for few rows, so lanes run along the sum" if tile.run else units
+    units += f", and each {tile.depth.size} terms are summed alone, then scaled" * bool(products[0].blocks)
     notes = f"tile: {sizes}, {tile.threads} threads" + ", operands by TMA" * tile.tma, units
     return code.kernel("contract", groups, tile.threads, notes, tile.stages, tile.options)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from deg.compiler.dtypes import FP8
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.program import Domain
 from deg.compiler.schedules.parts.emit import Context
@@ -39,31 +40,33 @@ def match(reduction: Expr, domain: Domain, bytes_too: bool = False) -> tuple[Lay
     return None
 
 
-def _is_plain(operand: Expr, bound: Expr, side: Sequence[Expr]) -> bool:
+def _is_plain(operand: Expr, product: Product, side: Sequence[Expr], dtype: str) -> bool:
+    """Whether a block of memory is a block of the operand. Past the end of a shorter sum it would not be zeros."""
     load = operand.args[0] if operand.op == "convert" else operand
-    return (
-        load.op == "load"
-        and load.args == (*side, bound)
-        and len(side) == 1
-        and not (load.attr.fill or load.attr.stored)
-    )
+    if load.op != "load" or (load.dtype in FP8 and load.dtype != dtype) or load.attr.shape[-1] is not product.ends[1]:
+        return False
+    return load.args == (*side, product.bound) and len(side) == 1 and not (load.attr.fill or load.attr.stored)
 
 
 def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, context: Context) -> ContractShape:
     low, high = layout.ends
-    plain_left = low is const(0) and all(_is_plain(one.left, one.bound, layout.rows) for one in products)
-    plain = plain_left and all(_is_plain(one.right, one.bound, layout.columns) for one in products)
     sides = [side for one in products for side in (one.left, one.right)]
+    blocks = products[0].blocks
+    dtype = blocks.dtype if blocks else operand_type(sides)
+    plain_left = low is const(0) and all(_is_plain(one.left, one, layout.rows, dtype) for one in products)
+    plain = plain_left and all(_is_plain(one.right, one, layout.columns, dtype) for one in products)
+    as_stored = all(side.op == "convert" and side.args[0].dtype == dtype for side in sides)
     return ContractShape(
         columns=context.typical(count_of(layout.columns, domain)),
         depth=static(high - low),
         typical_rows=context.typical(count_of(layout.rows, domain)) if context.program.typical else None,
-        dtype=operand_type(sides),
+        dtype=dtype,
         products=len(products),
         plain=plain,
-        direct=all(map(is_direct, sides)),
+        direct=as_stored if blocks else all(map(is_direct, sides)),
+        block=blocks.size if blocks else 0,
         copies=context.typical(count_of(layout.batch, domain)) or 1,
-        packed=max(shared_span(one.right, one.bound) for one in products),
+        packed=0 if blocks else max(shared_span(one.right, one.bound) for one in products),
         plain_left=plain_left,
     )
 

@@ -51,6 +51,8 @@ class ContractShape:
     """Whether each operand is read as it is stored, with no arithmetic or conversion."""
     copies: int = 1
     """How many such products one pass is known to hold."""
+    block: int = 0
+    """If not 0, each block of this many terms is summed alone and then scaled. A tile's `depth` is one block."""
     packed: int = 0
     """If the right operand's neighbouring terms share words: the depth at which each has a fixed place in its word."""
     plain_left: bool = False
@@ -59,6 +61,7 @@ class ContractShape:
     def key(self, rows: int | None) -> str:
         """Names the choice of a tile for up to this many rows, in a tuning table."""
         layout = "contract, packed," if self.packed else "contract" if self.plain else "contract, gathered,"
+        layout += f" in blocks of {self.block}" * bool(self.block)
         return (
             f"{layout} {self.copies} x {self.products} x {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}"
         )
@@ -86,6 +89,10 @@ class ContractTile:
     """Columns beside the first, with accumulators of their own, for a width that is not a power of two."""
     gaps: tuple[tuple[int, int], ...] = ()
     """Ranges of the number of rows, without their starts, that are left to a later tile."""
+    blocks: int = 1
+    """For a product in blocks: how many one step of its loop takes."""
+    fetches_together: bool = False
+    """Whether all of a step's blocks are fetched first. One product can then overlap the scaling of the last."""
 
     @property
     def strips(self) -> tuple[Axis, ...]:

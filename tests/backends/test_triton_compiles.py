@@ -66,6 +66,11 @@ def test_tables_and_small_types_compile(gpu, instructions, tmp_path):
     assert printed_by(compile_small_things, gpu, tmp_path) == ["compiled", *instructions.split()]
 
 
+def test_every_tile_for_fp8_uses_one_kind_of_instruction(tmp_path):
+    """The other kind sums in more bits, so a row's bits would follow the tile."""
+    assert printed_by(list_fp8_instructions, "sm_90", tmp_path) == ["wgmma.mma_async.e4m3"]
+
+
 def test_no_packed_addition_reaches_the_assembler(tmp_path):
     packed, split = map(int, printed_by(count_packed_additions, "sm_90", tmp_path))
     assert packed == 0 < split
@@ -157,6 +162,17 @@ def compile_small_things(gpu):
     with tempfile.TemporaryDirectory() as folder:
         code = compile_function(plan.kernels[-1], plan, gpu, folder).asm.get("ptx", "")
     print("compiled", *(one for one in ("shfl.sync.idx", "cvt.rn.satfinite.e5m2x2.f32") if one in code))
+
+
+def list_fp8_instructions(gpu):
+    kinds = set()
+    for columns, depth in [(4096, 1024), (8, 72)]:
+        plan = plan_for(elaborate(library()["linear_fp8"], Variant((("K", depth), ("N", columns)))), GPUS[gpu][1])
+        for kernel in {plan.kernels[0], plan.kernels[-1]}:
+            with tempfile.TemporaryDirectory() as folder:
+                code = compile_function(kernel, plan, gpu, folder).asm["ptx"]
+            kinds |= {".".join(one) for one in re.findall(r"(wgmma.mma_async|mma.sync)\S*\.(e4m3|f16)", code)}
+    print(*kinds)
 
 
 def count_additions(gpu):

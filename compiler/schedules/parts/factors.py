@@ -14,6 +14,17 @@ SHORTEST = 9
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """How a product is summed a block of terms at a time."""
+
+    size: int
+    dtype: str
+    """In which the matrix units take both operands."""
+    scales: tuple[Expr, ...]
+    """The term's other factors, which are constant over a block."""
+
+
+@dataclass(frozen=True)
 class Product:
     """`outside * sum(left * right for bound in range(low, high))`."""
 
@@ -21,6 +32,7 @@ class Product:
     left: Expr
     right: Expr
     outside: Expr
+    blocks: Blocks | None = None
 
     @property
     def bound(self) -> Expr:

@@ -135,4 +135,7 @@ def capacity(binder: Expr, ranges: Ranges) -> Expr | None:
                     continue
                 longest[start] = maximum(longest.get(start, reach), reach)
     guess = reduce(lambda a, b: a + b, dict.fromkeys(longest.values())) if longest else None
-    return minimum(proved, guess) if proved and guess else proved or guess
+    if guess:
+        return minimum(proved, guess) if proved else guess
+    # A loose bound on ends that come from tensors is no estimate at all. One on ends made of indices is reached.
+    return None if loads_in([low, high]) else proved

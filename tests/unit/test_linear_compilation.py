@@ -48,6 +48,20 @@ def test_a_search_that_ends_a_range(compiled_backend):
     assert call(kernel, compiled_backend, edges, x).tolist() == call(kernel, "reference", edges, x).tolist() == [3, 21]
 
 
+@pytest.mark.parametrize("term", ["j", "x[j % N]"])
+def test_a_loose_bound_on_a_range_is_not_its_length(term):
+    """Ends that are indices reach their bound, so a device that cuts loops short still refuses those."""
+    text = "@kernel\ndef f(x: i32[N], *, y: out(i32[N])):\n    y[n] = sum({} for j in range({}))"
+
+    def launches(end):
+        program = elaborate(parse_text(text.format(term, end))["f"], Variant((("N", 4),)))
+        return plan_for(program, Target("wgsl", loop_limit=65535)).launches({})
+
+    assert launches("min(x[n], 2**28)")
+    with pytest.raises(UnsupportedError, match="a thread would loop about"):
+        launches("n + 2**28")
+
+
 def test_conditions_that_share_their_parts(compiled_backend):
     kernel = load_text(long_specs.text_of("conditions", 28)).f
     assert call(kernel, compiled_backend, ints(0), ints(-1, 20, 50, 1020)).tolist() == [0, 0, 1, 0]

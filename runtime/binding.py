@@ -50,6 +50,13 @@ class Arguments(Binding):
             return tensors.from_list(value, stored_as(parameter["type"]), f"`{parameter['name']}`")
         return value if isinstance(value, np.ndarray | Array) or tensors.is_torch(value) else None
 
+    def mark_packed(self, packings: Mapping[str, Packing]) -> None:
+        """These arguments are stored rows. The steps are to see their formats and their values' shapes."""
+        for name, packing in packings.items():
+            del self.values[f"{name}.dtype"]
+            self.values[f"{name}.format"] = packing.format.name
+            self.values[f"{name}.shape"][-1] = packing.width
+
 
 def by_name(spec: Spec, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments as Python would bind them, in the order given."""
@@ -71,12 +78,7 @@ def bind(spec: Spec, arguments: Mapping[str, Any], packings: Mapping[str, Packin
     """The arguments that have `packings` are stored rows."""
     signature, packings = signature_of(spec), packings or {}
     call = Arguments(signature, arguments)
-    for name, packing in packings.items():
-        del call.values[f"{name}.dtype"]
-        call.values |= {
-            f"{name}.format": packing.format.name,
-            f"{name}.shape": [*arguments[name].shape[:-1], packing.width],
-        }
+    call.mark_packed(packings)
     call.follow(signature["sizes"])
     call.follow(signature["checks"])
     found, present = call.values, call.given | call.wanted

@@ -158,7 +158,9 @@ class Device(ABC):
 
     def array(self, values: Any, dtype: Any = None) -> Array:
         """A copy on the device of an array, a tensor or a list, converted if a type is given. int64 becomes i32."""
-        if isinstance(values, Packed) and dtype is None:
+        if isinstance(values, Packed):
+            if dtype is not None:
+                raise ArgumentError(f"a packed tensor keeps its format, {values.format.name}, so it takes no type")
             return Packed(self.array(values.data), values.packing)  # type: ignore[return-value]
         dtype = None if dtype is None else tensors.stored_type(dtype)
         data = _host_values(values, dtype, "the data of an array")

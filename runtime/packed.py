@@ -16,6 +16,9 @@ from deg.runtime.layout import Shape
 
 _AT_ONCE = {True: 2**26, False: 2**19}  # bytes, on a GPU and in the host's cache
 
+formats_in_use: dict[str, Format] = {}
+"""By fingerprint, for a compiled graph, which can hold text but not a format."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Packed:
@@ -42,18 +45,39 @@ class Packed:
     def nbytes(self) -> int:
         return int(np.prod(self.data.shape)) * DTYPES[self.packing.stored[0]].size
 
+    @property
+    def device(self) -> Any:
+        """torch's device or deg's, or "cpu" for NumPy's bytes."""
+        return getattr(self.data, "device", "cpu")
+
+    def to(self, device: Any) -> "Packed":
+        """On one of torch's devices, or on one of deg's. Its layout is the same everywhere."""
+        if hasattr(device, "array"):
+            return device.array(self)
+        import torch
+
+        if not isinstance(device, str | int | torch.device):
+            raise ArgumentError(f"a packed tensor keeps its format, so `.to` takes a device, but was given {device}")
+        data = self.data if tensors.is_torch(self.data) else torch.from_numpy(np.array(self.data))
+        return Packed(data.to(device), self.packing)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        formats_in_use.setdefault(self.format.fingerprint, self.format)
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> "Packed":
-        items = [item for item in (key if isinstance(key, tuple) else (key,))]
+        items = list(key) if isinstance(key, tuple) else [key]
         if not any(item is Ellipsis for item in items):
             items.append(Ellipsis)
         named = sum(item is not None and item is not Ellipsis for item in items)
         last = next((item for item in reversed(items) if item is not Ellipsis or named < self.ndim), Ellipsis)
         if last is not Ellipsis and not (isinstance(last, slice) and last == slice(None)):
             raise ArgumentError(
-                f"only the leading axes of a packed tensor can be sliced; this one is {list(self.shape)}"
+                f"only the leading axes of a packed tensor can be sliced, and this reaches the last of "
+                f"{self.format.name}{list(self.shape)}; slice its bytes by whole blocks, and pack those"
             )
         return Packed(self.data[key], self.packing)
 
@@ -75,6 +99,7 @@ def pack(data: Any, format: Format) -> Packed:
             f"a row of {length:,} bytes is not whole blocks of {format.name}, which take {format.block_bytes} bytes "
             f"for {format.values} values: it is {blocks:,} blocks and {rest} bytes"
         )
+    formats_in_use.setdefault(format.fingerprint, format)
     packing = Packing(format, blocks * format.values)
     laid_out = _laid_out(data.reshape(int(np.prod(rows)), length), packing)
     return Packed(laid_out.reshape(*rows, packing.stored[1]), packing)

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from deg.compiler.errors import BackendError
+from deg.compiler.formats.packing import Packing
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir import host
 from deg.runtime import binding, tensors
 from deg.runtime.device import Array
 from deg.runtime.dispatch import Dispatcher, find_dispatcher
+from deg.runtime.packed import Packed, formats_in_use
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,8 @@ class _Form:
     """The outputs that the operator returns."""
     results: tuple[str, ...]
     types: tuple[tuple[str, str], ...]
+    packed: tuple[tuple[str, Packing], ...]
+    """The operands that are the stored rows of packed tensors."""
 
 
 _operators: dict[_Form, torch.library.CustomOpDef] = {}
@@ -44,13 +48,27 @@ def operator_for(kernel: Any, /, *args: Any, backend: str | None = None, **kwarg
     return _operator(kernel.dispatcher, form), operands
 
 
+def for_graph(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    """A graph holds only tensors and constants, so a packed argument is its rows, and a note of its place and form."""
+    values = [*args, *kwargs.values()]
+    notes = [(at, one.format.fingerprint, one.packing.width) for at, one in enumerate(values) if type(one) is Packed]
+    stored = [one.data if type(one) is Packed else one for one in values]
+    return stored[: len(args)], dict(zip(kwargs, stored[len(args) :], strict=True)), notes
+
+
 @torch.compiler.allow_in_graph
-def compiled_call(fingerprint: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | None) -> Any:
+def compiled_call(
+    fingerprint: str, args: Sequence[Any], kwargs: Mapping[str, Any], packed: Sequence[Any], backend: str | None
+) -> Any:
     """Dynamo records a call of this and does not look inside. The later stages see the operator that it calls."""
     kernel = find_dispatcher(fingerprint)
     arguments = binding.by_name(kernel.spec, args, kwargs)
-    if any(isinstance(value, np.ndarray | Array) for value in arguments.values()):
-        return kernel.call(args, kwargs, backend)  # after a graph break, or while another thread compiles
+    is_eager = any(isinstance(value, np.ndarray | Array) for value in arguments.values())
+    for place, format, width in packed:
+        name = list(arguments)[place]
+        arguments[name] = Packed(arguments[name], Packing(formats_in_use[format], int(width)))
+    if is_eager:  # after a graph break, or while another thread compiles
+        return kernel.call((), arguments, backend)
 
     def run() -> Any:
         form, operands = _form_of(kernel, arguments, backend)
@@ -130,14 +148,21 @@ def _form_of(kernel: Dispatcher, arguments: Mapping[str, Any], backend: str | No
     operands = {name: value for name, value in (given | scalars).items() if name not in aliased}
     types = tuple((name, call.values[name]) for name, one in parameters.items() if one.kind == "dtype")
     outputs = tuple(call.wanted), tuple(call.results)
-    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, *outputs, types)
+    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, *outputs, types, tuple(_packings(arguments).items()))
     return form, tuple(operands.values())
 
 
 def _sorted(spec: Spec, arguments: Mapping[str, Any]) -> tuple[binding.Arguments, dict[str, Any]]:
     """A scalar may be symbolic here, so it is set apart. It is checked when the operator runs."""
     scalars = {n: one for n, one in arguments.items() if spec.parameters[n].kind == "scalar" and one is not None}
-    return binding.Arguments(binding.signature_of(spec), {**arguments, **dict.fromkeys(scalars, 0)}), scalars
+    stored = {name: one.data if isinstance(one, Packed) else one for name, one in arguments.items()}
+    call = binding.Arguments(binding.signature_of(spec), stored | dict.fromkeys(scalars, 0))
+    call.mark_packed(_packings(arguments))
+    return call, scalars
+
+
+def _packings(arguments: Mapping[str, Any]) -> dict[str, Packing]:
+    return {name: one.packing for name, one in arguments.items() if isinstance(one, Packed)}
 
 
 def _operator(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
@@ -151,16 +176,17 @@ def _register(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
     reused = {name: parameters[name].reuses or "" for name in form.aliased}
     fixed = dict(form.types) | {name: True for name in form.wanted if parameters[name].optional}
 
-    def run(*operands: Any) -> Any:
+    def named(operands: Sequence[Any]) -> dict[str, Any]:
         arguments = dict(zip(form.operands, operands, strict=True))
         arguments |= {name: arguments[source] for name, source in reused.items()}
-        results = _as_tuple(kernel.call((), arguments | fixed, form.backend))
+        return arguments | {name: Packed(arguments[name], packing) for name, packing in form.packed} | fixed
+
+    def run(*operands: Any) -> Any:
+        results = _as_tuple(kernel.call((), named(operands), form.backend))
         return _as_returned([results[form.results.index(name)] for name in form.wanted])
 
     def fake(*operands: Any) -> Any:
-        arguments = dict(zip(form.operands, operands, strict=True))
-        arguments |= {name: arguments[source] for name, source in reused.items()}
-        return _as_returned(_empty_outputs(spec, arguments | fixed))
+        return _as_returned(_empty_outputs(spec, named(operands)))
 
     # The spec's own names need not be ones that a schema allows.
     declared, mutated = [], []
@@ -173,7 +199,8 @@ def _register(kernel: Dispatcher, form: _Form) -> torch.library.CustomOpDef:
         declared.append(f"{kind} arg{place}")
     returns = "Tensor" if len(form.wanted) == 1 else f"({', '.join(['Tensor'] * len(form.wanted))})"
     # torch's caches on disk know an operator by its name, so that covers all that its outputs depend on.
-    label = f"{spec.name if spec.name.isascii() else 'kernel'}_{hashlib.sha256(repr(form).encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(repr([form, *(one.format.fingerprint for _, one in form.packed)]).encode()).hexdigest()
+    label = f"{spec.name if spec.name.isascii() else 'kernel'}_{digest[:12]}"
     operator = torch.library.custom_op(
         f"deg::{label}", run, mutates_args=mutated, schema=f"({', '.join(declared)}) -> {returns}"
     )

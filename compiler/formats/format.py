@@ -33,6 +33,8 @@ class Format:
     body: Expr
     """An f32, in terms of `PLACE` and of nodes `field` (attr: the Field; args: a subscript)."""
     doc: str = field(default="", compare=False)
+    fingerprint: str = field(default="", compare=False)
+    """The same for two formats, in any process, only if they say the same."""
 
     @property
     def block_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import hashlib
 from collections.abc import Sequence
 from functools import partial
 
@@ -56,7 +57,8 @@ def read_format(source: Source, function: ast.FunctionDef, shared: Scope) -> For
     if not isinstance(result, Expr | Large):
         raise fail(function.body[-1], "a format gives one number", "Return the value at the block's place.")
     body = convert(real(translator.settle(result, floats=True)), "f32")
-    made = Format(function.name, values, tuple(fields), body, ast.get_docstring(function) or "")
+    fingerprint = hashlib.sha256("\n".join([function.name, *source.lines]).encode()).hexdigest()
+    made = Format(function.name, values, tuple(fields), body, ast.get_docstring(function) or "", fingerprint)
     if body.heavy:
         raise fail(function.body[-1], "a format's body cannot hold a reduction", "Write its terms out.")
     if made.block_bytes > MOST:

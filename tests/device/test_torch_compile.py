@@ -1,7 +1,11 @@
 """Kernels inside `torch.compile` and autograd. Tensors are on the GPU if there is one, else on `reference`."""
 
+import copy
+import pickle
+
 import pytest
 import torch
+from packed_samples import sample
 from support import has_gpu, load_text
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -40,6 +44,7 @@ CALLS = {
     "attention": lambda: {name: random(2, 3, 2, 8) for name in "qkv"} | {"causal": True, "lse": True},
     "add_rms_norm": lambda: {"x": random(3, 8), "residual": random(3, 8), "w": random(8)},
     "linear": lambda: {"x": random(8, 3).T, "w": random(5, 8), "y": random(3, 5)},
+    "embedding": lambda: {"table": sample("q4_0", 5, 64)[0].to(PLACE), "ids": integers(4, 1)},
     "kv_retain": lambda: retained(random(2, 1, 3, 8)),
     "advance": lambda: {"pos": integers(1, 2), "by": 3},
 }
@@ -81,6 +86,31 @@ def test_an_edited_spec_is_another_operator():
     assert torch.equal(compiled(MINE.größe, x), -compiled(edited.größe, x))
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_packed_tensors_get_a_graph_for_each_format_and_width(compiler):
+    """q4_0 and iq4_nl store rows of one shape, so only the format tells them apart."""
+
+    def step(x, w):
+        return deg.ops.linear(x, w=w[1]) + 1, deg.ops.embedding(w[0], [2, 0]), x.new_zeros(w.shape)
+
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    for seed, (name, width, rows) in enumerate([("q4_0", 64, 5), ("q4_0", 64, 7), ("iq4_nl", 64, 5), ("nf4", 128, 5)]):
+        x, w = random(rows, width), sample(name, 2, 3, width, seed=seed)[0].to(PLACE)
+        torch.testing.assert_close(compiled(x, w), step(x, w), rtol=0, atol=0)
+    assert counter.frame_count == 3
+
+
+def test_a_module_that_holds_a_packed_tensor_can_be_copied_and_compiled():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return deg.ops.linear(x, self.w)
+
+    layer, x = Layer(), random(3, 256)
+    layer.w = pickle.loads(pickle.dumps(sample("q4_k", 8, 256)[0].to(PLACE)))
+    assert torch.equal(torch.compile(copy.deepcopy(layer), backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("output", [0, 1], ids=["returned", "in place"])
 def test_the_forward_pass_runs_with_gradients_on_and_the_backward_one_is_refused(compiled, output):
@@ -103,11 +133,13 @@ def test_a_parameter_is_not_written_behind_autograds_back():
 
 
 @pytest.mark.gpu
-def test_compiled_kernels_run_in_torchs_cuda_graphs():
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_compiled_kernels_run_in_torchs_cuda_graphs(packed):
     def step(x, w):
         return deg.ops.linear_small(deg.ops.rms_norm(x), w) + 1
 
-    compiled, w = torch.compile(step, mode="reduce-overhead", fullgraph=True), random(64, 4096)
+    compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True)
+    w = sample("q4_k", 64, 4096)[0].to(PLACE) if packed else random(64, 4096)
     for _ in range(4):
         x = random(2, 4096)
         assert torch.equal(compiled(x, w), step(x, w))

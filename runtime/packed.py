@@ -72,7 +72,7 @@ class Packed:
         items = list(key) if isinstance(key, tuple) else [key]
         if not any(item is Ellipsis for item in items):
             items.append(Ellipsis)
-        named = sum(item is not None and item is not Ellipsis for item in items)
+        named = sum(map(_axes_taken, items))
         last = next((item for item in reversed(items) if item is not Ellipsis or named < self.ndim), Ellipsis)
         if last is not Ellipsis and not (isinstance(last, slice) and last == slice(None)):
             raise ArgumentError(
@@ -83,6 +83,13 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"<deg.Packed {self.format.name}{list(self.shape)}>"
+
+
+def _axes_taken(item: Any) -> int:
+    """By one item of a subscript."""
+    if hasattr(item, "dtype") and tensors.dtype_name(item.dtype) == "bool":
+        return item.ndim
+    return int(item is not None and item is not Ellipsis)
 
 
 def pack(data: Any, format: Format) -> Packed:
@@ -97,7 +104,7 @@ def pack(data: Any, format: Format) -> Packed:
     if rest:
         raise ArgumentError(
             f"a row of {length:,} bytes is not whole blocks of {format.name}, which take {format.block_bytes} bytes "
-            f"for {format.values} values: it is {blocks:,} blocks and {rest} bytes"
+            f"for {format.values} values: {rest} bytes are left over"
         )
     formats_in_use.setdefault(format.fingerprint, format)
     packing = Packing(format, blocks * format.values)

@@ -147,8 +147,8 @@ def _form_of(kernel: Dispatcher, arguments: Mapping[str, Any], backend: str | No
     aliased = tuple(name for name in given if given[name] is given.get(parameters[name].reuses or ""))
     operands = {name: value for name, value in (given | scalars).items() if name not in aliased}
     types = tuple((name, call.values[name]) for name, one in parameters.items() if one.kind == "dtype")
-    outputs = tuple(call.wanted), tuple(call.results)
-    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, *outputs, types, tuple(_packings(arguments).items()))
+    outputs, packed = (tuple(call.wanted), tuple(call.results)), tuple(_packings(arguments).items())
+    form = _Form(kernel.fingerprint, backend, tuple(operands), aliased, *outputs, types, packed)
     return form, tuple(operands.values())
 
 

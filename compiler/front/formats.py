@@ -43,8 +43,14 @@ def read_format(source: Source, function: ast.FunctionDef, shared: Scope) -> For
         raise fail(function, "a format's parameters are its fields, and last the value's place, with no type", _FORM)
     fields: list[Field] = []
     local: dict[str, Value] = {arguments[-1].arg: PLACE}
+    end = 0
     for argument in arguments[:-1]:
-        fields.append(field := _field(translator, argument, shared, sum(one.size * one.count for one in fields)))
+        if argument.arg in local:
+            raise fail(argument, f"`{argument.arg}` names two of this format's parameters", "Rename one of them.")
+        fields.append(field := _field(translator, argument, shared, end))
+        if (end := end + field.size * field.count) > MOST:
+            what = f"a block takes {end:,} bytes with `{field.name}`, and the limit is {MOST:,}"
+            raise fail(argument, what, "Use smaller blocks.")
         is_array = isinstance(argument.annotation, ast.Subscript)
         read = partial(_read, field)
         local[field.name] = Indexed((const(field.count),), read) if is_array else read([const(0)])
@@ -61,10 +67,6 @@ def read_format(source: Source, function: ast.FunctionDef, shared: Scope) -> For
     made = Format(function.name, values, tuple(fields), body, ast.get_docstring(function) or "", fingerprint)
     if body.heavy:
         raise fail(function.body[-1], "a format's body cannot hold a reduction", "Write its terms out.")
-    if made.block_bytes > MOST:
-        raise fail(
-            function, f"its fields take {made.block_bytes:,} bytes, and the limit is {MOST:,}", "Use smaller blocks."
-        )
     if found := overrun(made):
         field, place, subscript = found[0].attr, *found[1:]
         what = f"`{field.name}` has {field.count} elements, and value {place} of {values} reads element {subscript}"

@@ -94,7 +94,8 @@ def _kernel(source: Source, function: ast.FunctionDef, shared: Scope) -> Spec:
     for decorator in function.decorator_list:
         name = source.quote(decorator.func if isinstance(decorator, ast.Call) else decorator)
         if name not in decorators:
-            raise source.error(decorator, f"`@{name}` is not known", suggest(name, decorators, "Use `@kernel`."))
+            mend = suggest(name, [*decorators, "format"], "Use `@kernel`.")
+            raise source.error(decorator, f"`@{name}` is not known", mend)
         decorators[name].append(decorator)
     if len(decorators["kernel"]) != 1:
         raise source.error(function, "a kernel has one `@kernel` above it", "Write `@kernel`, then any `@case`s.")

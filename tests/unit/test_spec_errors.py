@@ -7,8 +7,9 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import ROOT, SPECS, parse_text
+from support import ROOT, SPECS, load_text, parse_text
 
 import deg
 from deg import SpecError
@@ -41,7 +42,7 @@ def test_the_text_of_an_error_and_that_its_hint_mends_the_spec(text, message, me
     old, new = mend.removesuffix("\n").replace("\\n", "\n").split(" ==> ")
     if meant := re.search(r"Did you mean `(\w+)`", message):
         assert meant[1] in re.findall(r"\w+", new)
-    assert parse_text(text.replace(old, new, 1))
+    assert vars(load_text(text.replace(old, new, 1)))  # its kernels and formats
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -60,6 +61,20 @@ def test_byte_order_marks_line_endings_tabs_and_accents(mark, ending, tmp_path):
         "                       ^^^^^",
         "Did you mean `größe`?",
     ]
+
+
+@pytest.mark.parametrize(("mark", "ending"), [("\ufeff", "\r\n"), ("", "\r")])
+def test_a_format_with_a_byte_order_mark_tabs_and_accents(mark, ending, tmp_path):
+    text = "# é\n@format(values=4)\ndef größe(maß: f16, µ: i8[4], í):\n\treturn maß * µ[í]\n"
+    (tmp_path / "a.deg").write_bytes((mark + text.replace("\n", ending)).encode())
+    w = deg.packed(np.uint8([[0, 0x38, 1, 2, 3, 255]]), deg.load(tmp_path).größe)
+    assert w.format == load_text(text.replace("\t", "    ")).größe
+    assert deg.ops.embedding(w, [0], backend="vulkan").tolist() == [[0.5, 1, 1.5, -0.5]]
+
+
+def test_a_block_past_the_limit_is_refused_at_the_field_that_passes_it():
+    fields = lines("a{i}: u8[4000], ", 5000)
+    assert "8,000 bytes with `a1`" in error_of(f"@format(values=1)\ndef f({fields}i):\n    return a0[i]")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from support import HOPPER, ROOT, library, parse_text
 from deg.backends.code import plan_for, shader_for, triton_for
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.parser import library_formats
 from deg.compiler.front.values import builtin_scope
 from deg.compiler.ir import host
 from deg.compiler.target import Target
@@ -71,12 +72,20 @@ def test_no_library_kernel_is_named_in_the_compiler():
     distinctive = "|".join(library().keys() - PLAIN_WORDS)
     quoted = f"""["']({"|".join(PLAIN_WORDS)})["']"""
     pattern = re.compile(rf"\b({distinctive})\b|(==|!=|\bcase|\bin|with) ?[(\[{{]?{quoted}|{quoted}(:| in | ==)")
+    assert found_in_the_compiler(pattern) == {}
+
+
+def test_no_library_format_is_named_in_the_compiler():
+    assert found_in_the_compiler(re.compile("|".join(library_formats()), re.IGNORECASE)) == {}
+
+
+def found_in_the_compiler(pattern):
     folders = [ROOT / folder for folder in ("compiler", "backends", "templates", "runtime")]
     files = [
         path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".jinja", ".js", ".json")
     ]
     assert len(files) > 50
-    assert {str(path): found[0] for path in files if (found := pattern.search(path.read_text("utf-8")))} == {}
+    return {str(path): found[0] for path in files if (found := pattern.search(path.read_text("utf-8")))}
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.language)

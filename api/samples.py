@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from deg.blocks import random_blocks
 from deg.compiler.dtypes import DTYPES, FLOATS
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.elaborate import elaborate
@@ -18,9 +19,10 @@ from deg.compiler.front.spec import Case, Spec
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import Expr, walk
 from deg.compiler.ir.program import Loop, Program, Store, expressions_of, loads_in, stores_in
+from deg.runtime.packed import Packed
 
 Arguments = dict[str, Any]
-"""A call's arguments by name: NumPy arrays, numbers and the names of types."""
+"""A call's arguments by name: NumPy arrays, packed tensors, numbers and the names of types."""
 
 _MEAN = 0.25  # with a mean of zero, a term that is dropped or counted twice could hide
 _EXPONENT_BIT = 0x40  # in the byte that holds a float's sign, the highest of its exponent
@@ -43,6 +45,9 @@ def arguments_for(
     arguments = case.scalars | {name: case.types[name] for name, one in spec.parameters.items() if one.kind == "dtype"}
     for name, tensor in program.tensors.items():
         shape, dtype = [host.evaluate(extent, values) for extent in tensor.shape], DTYPES[tensor.dtype]
+        if packing := tensor.packing:
+            arguments[name] = random_blocks(packing.format, [*shape[:-1], packing.width], generator)
+            continue
         if tensor.role == "out":
             array = poison(shape, dtype.numpy)
         elif name in case.tensors:
@@ -61,6 +66,11 @@ def arguments_for(
             array &= ~_EXPONENT_BIT if tame else -1
         arguments[name] = array.astype(dtype.numpy).reshape(shape)
     return arguments
+
+
+def as_stored(arguments: Arguments) -> Arguments:
+    """With each packed tensor's stored rows in its place, as a program takes them."""
+    return {name: one.data if isinstance(one, Packed) else one for name, one in arguments.items()}
 
 
 def with_rows(spec: Spec, case: Case, count: int) -> Case:
@@ -83,7 +93,8 @@ def poison(shape: Iterable[int], dtype: np.dtype) -> np.ndarray:
 
 def describe(case: Case) -> str:
     """A case on one line."""
-    return " ".join(f"{name}={value}" for name, value in (case.sizes | case.types | case.scalars).items())
+    formats = {name: one.name for name, one in case.formats.items()}
+    return " ".join(f"{name}={value}" for name, value in (case.sizes | case.types | formats | case.scalars).items())
 
 
 def _pack_nibbles(values: np.ndarray) -> np.ndarray:
@@ -145,7 +156,8 @@ def _scales(stores: Iterable[Store], values: host.Values) -> dict[str, float]:
         loads = [load for load in loads_in([term]) if total.attr[1] in load.free and load.attr.is_argument]
         names = list(dict.fromkeys(load.attr.name for load in loads if load.dtype in FLOATS))
         if term.op == "mul" and term.args[0] is not term.args[1] and len(names) > 1:
-            scales[names[-1]] = max(host.evaluate(length, values), 1) ** -0.5
+            names.sort(key=lambda name: not any(load.attr.stored for load in loads if load.attr.name == name))
+            scales[names[-1]] = max(host.evaluate(length, values), 1) ** -0.5  # a packed factor keeps its size
     return scales
 
 

@@ -13,12 +13,14 @@ from deg.compiler.planner import make_plan
 from deg.compiler.target import Target
 
 
-def rules_for(target: Target) -> ShaderTiles | TritonTiles:
-    return ShaderTiles(target) if target.is_shader else TritonTiles(target)
+def rules_for(target: Target, program: Program | None = None) -> ShaderTiles | TritonTiles:
+    rules = ShaderTiles(target) if target.is_shader else TritonTiles(target)
+    rules.formats = [packing.format.name for _, packing in program.variant.packed] if program else []
+    return rules
 
 
 def plan_for(program: Program, target: Target) -> Plan:
-    return make_plan(program, target, rules_for(target))
+    return make_plan(program, target, rules_for(target, program))
 
 
 def shader_for(kernel: Kernel, plan: Plan, target: Target | None = None) -> Shader:

@@ -25,8 +25,11 @@ class Rules:
         self.table = tuning.choices_for(target) | dict(target.tuning)
         self.offered: dict[str, list[Numbers]] = {}
         """Each choice made so far that a table can change, with what it may become, the rule's own first."""
+        self.formats: list[str] = []
+        """Of the program's packed tensors. Each costs its own to decode, so they are part of every key."""
 
     def choose(self, key: str, by_rule: Numbers, others: Iterable[Numbers]) -> Numbers:
         """None of these may change the order of a sum. An entry of the table that is not among them is passed over."""
+        key = ", ".join([key, *self.formats])
         self.offered[key] = list(dict.fromkeys([by_rule, *others]))
         return self.table[key] if self.table.get(key) in self.offered[key] else by_rule

@@ -6,10 +6,12 @@ A formula takes a call's arguments as one namespace, and returns the tensors tha
 import math
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from deg.blocks import Blocks
 from deg.checking import compare, tolerances_for
 
 _TORCH_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -33,6 +35,8 @@ def _expected(formula, arguments):
 
 
 def _tensor(value):
+    if isinstance(value, Blocks):
+        value = gguf.dequantize(value.raw, gguf.GGMLQuantizationType[value.format.name.upper()])
     if not isinstance(value, np.ndarray):
         return value
     return torch.from_numpy(value.astype({"b": bool, "i": np.int64, "u": np.int64}.get(value.dtype.kind, np.float64)))

@@ -93,14 +93,17 @@ def random_blocks(name, *shape, seed=0):
     """The bytes of a tensor of this shape, and its values."""
     format, generator = format_of(name), np.random.default_rng(seed)
     blocks = generator.integers(256, size=(int(np.prod(shape)) // format.values, format.block_bytes), dtype=np.uint8)
-    decode, dtype, places = OWN.get(name, (None, "f2", GGUF.get(name)))
+    _, dtype, places = OWN.get(name, (None, "f2", GGUF.get(name)))
     for place in places:
         scales = generator.uniform(0.002, 0.01, (len(blocks), 1)).astype(dtype).view(np.uint8)
         blocks[:, place : place + scales.shape[1]] = scales
     if name == "mxfp4":
         blocks[:, 0] = generator.integers(118, 126, len(blocks))
-    values = decode(blocks) if decode else gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
-    return blocks.reshape(*shape[:-1], -1), values.astype(np.float32).reshape(shape)
+    return blocks.reshape(*shape[:-1], -1), values_of(name, blocks).astype(np.float32).reshape(shape)
+
+
+def values_of(name, blocks):
+    return OWN[name][0](blocks) if name in OWN else gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
 
 
 def sample(name, *shape, seed=0):

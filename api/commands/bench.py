@@ -36,7 +36,7 @@ def bench(paths: tuple[Path, ...], backends: tuple[str, ...], patterns: tuple[st
     PATH is a .deg file or a folder of them. Without one, the kernel library is timed.
     """
     specs = common.with_cases(common.choose(common.specs_in(paths), patterns))
-    settings = read_settings(sets, specs)
+    settings = read_settings(sets, specs, paths)
     cases: dict[str, tuple[Spec, Case]] = {}
     for spec in specs:
         for case, runs in cases_with(spec, settings):

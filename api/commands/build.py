@@ -15,6 +15,8 @@ from deg.commands.explain import explanation
 from deg.commands.variants import label
 from deg.commands.workers import follow_parent
 from deg.compiler.errors import ArgumentError, Error, UnsupportedError
+from deg.compiler.formats.packing import Packing
+from deg.compiler.front.cases import ragged
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import deep_recursion, static
@@ -50,6 +52,7 @@ class Built:
     entry: Json
     explanation: str = ""
     page_cases: Sequence[Json] = ()
+    packings: Sequence[Packing] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ def build_all(tasks: Sequence[Task], jobs: int) -> Iterator[Built | Refused]:
 
 def build(task: Task) -> Built | Refused:
     spec = common.specs_in(task.paths)[task.kernel]
+    if problem := "; ".join(filter(None, (ragged(*one) for one in task.variant.packed))):
+        return Refused(problem)
     try:
         program = elaborate(spec, task.variant)
         _ensure_possible(program)
@@ -85,7 +90,8 @@ def build(task: Task) -> Built | Refused:
     except (ArgumentError, UnsupportedError) as refusal:
         return Refused(str(refusal))
     text = explanation(plan, task.backend, task.explain > 1) if task.explain else ""
-    return Built(entry, text, page.cases_for(spec, program) if task.backend == "wgsl" else ())
+    cases = page.cases_for(spec, program) if task.backend == "wgsl" else ()
+    return Built(entry, text, cases, [packing for _, packing in task.variant.packed])
 
 
 def entry_for(plan: Plan, backend: str) -> Json:
@@ -110,7 +116,8 @@ def entry_for(plan: Plan, backend: str) -> Json:
         }
 
     variant = plan.program.variant
-    tag = "_".join([*(f"{name}{size}" for name, size in variant.sizes), *(dtype for _, dtype in variant.types)])
+    words = [*(f"{name}{size}" for name, size in variant.sizes), *(dtype for _, dtype in variant.types)]
+    tag = "_".join([*words, *(packing.format.name for _, packing in variant.packed)])
     with deep_recursion():
         entry = manifest.variant_entry(plan, triton if backend == "triton" else shader)
     return {"label": label(variant), "tag": tag, **entry}

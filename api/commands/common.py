@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import click
 
 from deg.compiler.errors import Error
-from deg.compiler.front.parser import load_specs
+from deg.compiler.formats.format import Format
+from deg.compiler.front.parser import library_formats, load_all
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Spec
 
@@ -56,9 +57,18 @@ def run_command(command: click.Command) -> None:
 
 
 @functools.cache
+def defined_in(paths: tuple[Path, ...]) -> dict[str, Spec | Format]:
+    return load_all(paths or [LIBRARY])
+
+
 def specs_in(paths: tuple[Path, ...]) -> dict[str, Spec]:
     """The kernels at these paths, or with none, the library's."""
-    return load_specs(paths or [LIBRARY])
+    return {name: one for name, one in defined_in(paths).items() if isinstance(one, Spec)}
+
+
+def formats_in(paths: tuple[Path, ...]) -> dict[str, Format]:
+    """The formats at these paths, and those of the library whose names are still free."""
+    return library_formats() | {name: one for name, one in defined_in(paths).items() if isinstance(one, Format)}
 
 
 def choose(specs: dict[str, Spec], patterns: Sequence[str]) -> list[Spec]:

@@ -3,18 +3,20 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import click
 
 from deg.backends.build import manifest
+from deg.backends.build.packings import UnknownFormat
 from deg.backends.shader import glslang
 from deg.commands import common, variants
 from deg.commands.build import TARGETS, Built, Refused, Task, build_all
 from deg.commands.folders import MANIFEST, files_for
 from deg.commands.output import publish
 from deg.compiler.errors import Error
+from deg.compiler.formats.format import Format
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.program import Variant
 from deg.runtime import trace
@@ -79,15 +81,15 @@ def compile_specs(
         glslang.executable()
     specs = common.specs_in(paths)
     chosen = common.choose(specs, patterns)
-    settings = variants.read_settings(sets, chosen)
+    settings = variants.read_settings(sets, chosen, paths)
     if not traces:
         chosen = _with_sizes(chosen, settings)
 
-    tasks, asked = [], set()
+    tasks, asked, formats = [], set(), common.formats_in(paths)
     for backend in backends:
         cases = ((spec, one) for spec in chosen for one in variants.from_cases(spec, settings, TARGETS[backend]))
-        new = list(_traced(traces, specs, chosen, backend) if traces else cases)
-        kept = list(_earlier(output / backend, specs, backend)) if add else []
+        new = list(_traced(traces, specs, formats, chosen, backend) if traces else cases)
+        kept = list(_earlier(output / backend, specs, formats, backend)) if add else []
         tasks += [Task(paths, spec.name, variant, backend, explain) for spec, variant in dict.fromkeys(kept + new)]
         asked |= {(backend, spec.name, variant) for spec, variant in new}
 
@@ -150,9 +152,11 @@ def _with_sizes(specs: Sequence[Spec], settings: variants.Settings) -> list[Spec
     return [spec for spec in specs if spec not in problems]
 
 
-def _traced(traces: Sequence[Path], specs: dict[str, Spec], chosen: Sequence[Spec], backend: str) -> Wanted:
+def _traced(
+    traces: Sequence[Path], specs: dict[str, Spec], formats: Mapping[str, Format], chosen: Sequence[Spec], backend: str
+) -> Wanted:
     for path in traces:
-        for note in trace.read(path):
+        for note in trace.read(path, formats):
             if (spec := specs.get(note.kernel)) is None:
                 if len(chosen) < len(specs):  # -k has left it out
                     continue
@@ -165,16 +169,18 @@ def _traced(traces: Sequence[Path], specs: dict[str, Spec], chosen: Sequence[Spe
                 yield spec, variants.for_target(spec, note.variant, values, TARGETS[backend])
 
 
-def _earlier(folder: Path, specs: dict[str, Spec], backend: str) -> Wanted:
+def _earlier(folder: Path, specs: dict[str, Spec], formats: Mapping[str, Format], backend: str) -> Wanted:
     if not (folder / MANIFEST).exists():
         return
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
         entries = [(name, one) for name, entry in document["kernels"].items() for one in entry["variants"]]
-        found = [(name, manifest.variant_in(one)) for name, one in entries]
+        found = [(name, manifest.variant_in(one, formats)) for name, one in entries]
         misplaced = any(one.wide if TARGETS[backend].is_shader else one.pieces for _, one in found)
         if misplaced or document["version"] != manifest.VERSION:
             raise ValueError
+    except UnknownFormat as unknown:
+        raise Error(f"the last build holds {unknown}") from None
     except manifest.DAMAGE:
         problem = f"cannot be read as a manifest of version {manifest.VERSION} for {backend}"
         raise Error(f"{folder / MANIFEST} {problem}; build without --add") from None

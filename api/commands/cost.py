@@ -14,6 +14,7 @@ from deg.compiler.ir.algebra import maximum
 from deg.compiler.ir.expr import BINDERS, Expr, const, deep_recursion, walk
 from deg.compiler.ir.operations import OPERATIONS
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, loads_in
+from deg.samples import Arguments, as_stored
 
 Extents = dict[Expr, float]
 """How many values each index takes. Where that varies, it is the mean."""
@@ -26,10 +27,13 @@ class Cost:
     flops: float
 
 
-def cost_of(program: Program, arrays: Mapping[str, np.ndarray], values: host.Values) -> Cost:
+def cost_of(program: Program, arguments: Arguments, values: host.Values) -> Cost:
+    arrays = as_stored(arguments)
     tally = _Tally(arrays, values)
     with deep_recursion():
         tally.statements(program.body, {})
+    for name, packing in program.variant.packed:  # its loads count values
+        tally.reads[name] = tally.reads[name] * packing.stored[1] // max(packing.width, 1)
     moved = sum(
         min(count, arrays[name].size) * arrays[name].itemsize
         for counts in (tally.reads, tally.writes)

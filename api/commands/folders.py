@@ -10,6 +10,7 @@ from typing import Any
 from deg.backends import code
 from deg.backends.build import declarations, launcher, manifest
 from deg.backends.build.manifest import Json
+from deg.backends.build.packings import formats_entry
 from deg.backends.listing import identifier, template
 from deg.commands.build import TARGETS, Built, entry_for
 from deg.compiler.front.spec import Spec
@@ -30,9 +31,12 @@ def files_for(backend: str, kernels: Kernels, command: str) -> dict[str, bytes]:
         spec.name: manifest.kernel_entry(spec, [one.entry for one in built], backend) for spec, built in kernels.items()
     }
     document: Json = {"version": manifest.VERSION, "backend": backend, "command": command, "kernels": entries}
+    document["formats"] = formats_entry(
+        packing for some in kernels.values() for one in some for packing in one.packings
+    )
     variants = [variant for entry in entries.values() for variant in entry["variants"]]
     if backend == "triton":
-        files = _triton_modules(kernels, entries, command)
+        files = _triton_modules(kernels, entries, document["formats"], command)
     else:
         document["bindingBytes"] = TARGETS[backend].binding_bytes
         if backend == "wgsl":
@@ -71,7 +75,7 @@ def _shader_files(variants: Sequence[Json], suffix: str) -> dict[str, bytes]:
     return {name: source for source, name in names.items()}
 
 
-def _triton_modules(kernels: Kernels, entries: Json, command: str) -> dict[str, bytes]:
+def _triton_modules(kernels: Kernels, entries: Json, formats: Json, command: str) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for spec in kernels:
         entry, stem = entries[spec.name], launcher.module_name(spec)
@@ -79,7 +83,7 @@ def _triton_modules(kernels: Kernels, entries: Json, command: str) -> dict[str, 
             stem += "_"
         entry |= {"module": f"{stem}.py", "function": launcher.function_name(spec)}
         rebuild = f"{command} --add -k {shlex.quote(spec.name)}"
-        files[entry["module"]] = launcher.render(spec, entry, rebuild).encode()
+        files[entry["module"]] = launcher.render(spec, entry, formats, rebuild).encode()
     return files
 
 

@@ -43,7 +43,7 @@ def tune(paths: tuple[Path, ...], backends: tuple[str, ...], patterns: tuple[str
     with --set: a tile is kept for just the sizes at which it was timed.
     """
     specs = common.with_cases(common.choose(common.specs_in(paths), patterns))
-    settings = read_settings(sets, specs)
+    settings = read_settings(sets, specs, paths)
     cases = {
         f"{spec.name}({describe(case)})": (spec, case)
         for spec in specs
@@ -78,7 +78,7 @@ class Search:
 
     def run(self) -> Iterator[tuple[str, Numbers, float, float, int]]:
         """For each choice that matters at these sizes: the best tile, two times, and how many tiles gave other bits."""
-        rules = code.rules_for(self.target)
+        rules = code.rules_for(self.target, self.program)
         make_plan(self.program, self.target, rules)
         for key, offered in rules.offered.items():
             # Most keys are for other numbers of rows, and two of their tiles are enough to show that.

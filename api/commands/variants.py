@@ -3,14 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 import numpy as np
 
+from deg.commands.common import formats_in
 from deg.compiler.binding import packing
 from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES, VARIABLE_TYPES
-from deg.compiler.front.cases import scalar_values, variant_of
+from deg.compiler.formats.format import Format
+from deg.compiler.front.cases import packable, packings_of, ragged, scalar_values, unbound_types, variant_of
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Case, Spec
 from deg.compiler.ir import host
@@ -18,7 +21,7 @@ from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Variant
 from deg.compiler.target import Target
 
-Settings = dict[str, list[int | str]]
+Settings = dict[str, list[int | str | Format]]
 """The values that `--set` gives each name."""
 
 BINDING_ALIGNMENT = 256
@@ -29,19 +32,26 @@ set_option = click.option(
     "sets",
     metavar="NAME=VALUE",
     multiple=True,
-    help="A size or a type in place of the cases' own. Repeatable.",
+    help="A size, a type or a format in place of the cases' own. Repeatable.",
 )
 
 
-def read_settings(texts: Sequence[str], specs: Sequence[Spec]) -> Settings:
+def read_settings(texts: Sequence[str], specs: Sequence[Spec], paths: tuple[Path, ...]) -> Settings:
     settings: Settings = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
         sizes = [spec for spec in specs if name in spec.dimensions]
         types = [spec for spec in specs if name in _type_names(spec)]
         allowed = NAMED_TYPES if any(name in spec.parameters for spec in types) else VARIABLE_TYPES
+        packs = value not in NAMED_TYPES and any(packable(spec, name) for spec in specs)
+        formats = formats_in(paths) if packs else {}
         if not equals:
             problem = "write NAME=VALUE, as in C=4096 or T=f16"
+        elif value in formats:
+            settings.setdefault(name, []).append(formats[value])
+            continue
+        elif packs and not sizes and not types:
+            problem = f"`{name}` is a tensor, and can be given a format: one of {', '.join(formats)}"
         elif not sizes and not types:
             known = sorted({one for spec in specs for one in (*spec.dimensions, *_type_names(spec))})
             mend = suggest(name, known, f"They are {', '.join(known) or 'all fixed'}.")
@@ -55,7 +65,8 @@ def read_settings(texts: Sequence[str], specs: Sequence[Spec]) -> Settings:
             continue
         else:
             kinds = [f"a whole number from 0 to {LARGEST_SIZE}"] * bool(sizes)
-            problem = f"`{name}` is {', or '.join(kinds + ['one of ' + ', '.join(allowed)] * bool(types))}"
+            kinds += [f"one of {', '.join(allowed)}"] * bool(types) + [f"a format: {', '.join(formats)}"] * packs
+            problem = f"`{name}` is {', or '.join(kinds)}"
         raise click.BadParameter(f"{text}: {problem}", param_hint="--set")
     return settings
 
@@ -63,7 +74,10 @@ def read_settings(texts: Sequence[str], specs: Sequence[Spec]) -> Settings:
 def unknown_sizes(spec: Spec, settings: Settings) -> list[str]:
     """The compiled-in dimensions that neither a case nor `--set` gives."""
     given = _own_settings(spec, settings)
-    return [] if spec.cases else [name for name in spec.dimensions if name not in (*spec.run_time, *given)]
+    packed = [one for name in given if any(isinstance(v, Format) for v in given[name]) for one in packable(spec, name)]
+    widths = [host.name_of(leaf) for leaf in host.inputs([spec.parameters[one].shape[-1] for one in packed])]
+    needed = [name for name in spec.dimensions if name not in spec.run_time or name in widths]
+    return [] if spec.cases else [name for name in needed if name not in given]
 
 
 def from_cases(spec: Spec, settings: Settings, target: Target) -> Iterator[Variant]:
@@ -75,20 +89,22 @@ def from_cases(spec: Spec, settings: Settings, target: Target) -> Iterator[Varia
             yield for_target(spec, variant, case.sizes | case.scalars, target)
 
 
-def tensor_bytes(spec: Spec, values: host.Values, types: Mapping[str, str]) -> dict[str, int]:
+def tensor_bytes(spec: Spec, values: host.Values, variant: Variant) -> dict[str, int]:
     """The size of each tensor whose shape these values fix."""
-    values, sizes = scalar_values(spec, values), {}
+    values, sizes, types, packed = scalar_values(spec, values), {}, dict(variant.types), dict(variant.packed)
     for name, parameter in spec.parameters.items():
         if parameter.is_tensor and all(host.name_of(leaf) in values for leaf in host.inputs(parameter.shape)):
             dtype = types.get(parameter.type, parameter.type)
             *outer, last = (host.evaluate(extent, values) for extent in parameter.shape)
+            if (rows := packed.get(name)) and rows.width:
+                dtype, last = rows.stored[0], last // rows.width * rows.stored[1]
             sizes[name] = math.prod(outer) * -(-last // packing(dtype)) * DTYPES[dtype].size
     return sizes
 
 
 def for_target(spec: Spec, variant: Variant, values: host.Values, target: Target) -> Variant:
     """The variant as it is built ahead of time: for dense tensors, as large as these values make them."""
-    sizes = tensor_bytes(spec, values, dict(variant.types))
+    sizes = tensor_bytes(spec, values, variant)
     dense = dataclasses.replace(variant, types=tuple(sorted(variant.types)), strided=frozenset())
     if not target.is_shader:
         return dataclasses.replace(dense, wide=max(sizes.values(), default=0) > LARGEST_SIZE)
@@ -111,7 +127,15 @@ def fits(spec: Spec, variant: Variant) -> bool:
     sets = variant.absent <= optional and variant.aliased <= reusing and variant.even <= spec.alignable
     reused = {spec.parameters[name].reuses for name in variant.aliased & reusing}
     present = variant.absent.isdisjoint(variant.aliased | reused)
-    return names and known and sets and present and dict(variant.pieces).keys() <= tensors
+    inputs = {name for name, one in spec.parameters.items() if one.kind == "in"} - variant.absent - reused
+    return (
+        names
+        and known
+        and sets
+        and present
+        and dict(variant.packed).keys() <= inputs
+        and dict(variant.pieces).keys() <= tensors
+    )
 
 
 def values_fit(spec: Spec, values: host.Values) -> bool:
@@ -127,6 +151,7 @@ def values_fit(spec: Spec, values: host.Values) -> bool:
 def label(variant: Variant) -> str:
     """A variant on one line."""
     words = [f"{name}={value}" for name, value in (*variant.sizes, *variant.types)]
+    words += [f"{name}={packing.format.name}" for name, packing in variant.packed]
     groups = {"without": variant.absent, "in place": variant.aliased, "multiple of 8": variant.even}
     groups["in pieces"] = frozenset(dict(variant.pieces))
     words += [f"({what}: {', '.join(sorted(names))})" for what, names in groups.items() if names]
@@ -140,7 +165,9 @@ def _type_names(spec: Spec) -> list[str]:
 def _own_settings(spec: Spec, settings: Settings) -> Settings:
     """One kernel's `G` can be a size and another's a type."""
 
-    def suits(name: str, value: int | str) -> bool:
+    def suits(name: str, value: int | str | Format) -> bool:
+        if isinstance(value, Format):
+            return bool(packable(spec, name))
         if isinstance(value, int):
             return name in spec.dimensions
         return name in _type_names(spec) and (name in spec.parameters or value in VARIABLE_TYPES)
@@ -158,10 +185,26 @@ def cases_with(spec: Spec, settings: Settings) -> Iterator[tuple[Case, bool]]:
         # `--set T=f16` starts from the cases that have it, so that their other types are f16 too.
         cases = spec.cases or _blank_cases(spec)
         nearest = max(len(types.items() & case.types.items()) for case in cases)
-        for case in cases:
-            if len(types.items() & case.types.items()) == nearest:
-                changed = dataclasses.replace(case, sizes=case.sizes | sizes, types=case.types | types)
-                yield changed, bool(spec.cases) and _values_fit(spec, changed)
+        asked = [(name, value) for name, value in chosen.items() if isinstance(value, Format)]
+        asked.sort(key=lambda one: one[0] in spec.parameters)  # a tensor's own name has the last word
+        formats = {tensor: format for name, format in asked for tensor in packable(spec, name)}
+        near = [case for case in cases if len(types.items() & case.types.items()) == nearest]
+        changed = [_changed(spec, case, sizes, types, formats) for case in near]
+        whole = [one for one in changed if not any(ragged(*item) for item in packings_of(spec, one).items())]
+        for case in whole or changed:
+            yield case, bool(spec.cases and whole) and _values_fit(spec, case)
+
+
+def _changed(spec: Spec, case: Case, sizes: dict[str, int], types: dict[str, str], formats: dict[str, Format]) -> Case:
+    """A tensor whose type is set is no longer packed, unless it is given a format too."""
+    kept = {name: one for name, one in case.formats.items() if spec.parameters[name].type not in types}
+    return dataclasses.replace(
+        case,
+        sizes=case.sizes | sizes,
+        types=case.types | unbound_types(spec, formats) | types,
+        tensors={name: one for name, one in case.tensors.items() if name not in formats},
+        formats=kept | formats,
+    )
 
 
 def _blank_cases(spec: Spec) -> list[Case]:

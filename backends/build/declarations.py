@@ -22,7 +22,8 @@ def _kernel(spec: Spec, variants: Sequence[Json]) -> Json:
     generics = {name: namer.suffixed(name, "_") for name in used}
 
     def tensor(parameter: Parameter) -> str:
-        return f"Tensor<{generics.get(parameter.type) or json.dumps(stored_as(parameter.type))}>"
+        packed = " | Packed" * any(parameter.name in variant["packed"] for variant in variants)
+        return f"Tensor<{generics.get(parameter.type) or json.dumps(stored_as(parameter.type))}>{packed}"
 
     def option(parameter: Parameter) -> str:
         if parameter.is_tensor:

@@ -28,8 +28,8 @@ def function_name(spec: Spec) -> str:
     return f"{identifier(spec.name)}_" if taken else spec.name
 
 
-def render(spec: Spec, entry: Json, command: str) -> str:
-    """`entry` is the kernel's in the manifest. Each dispatch's `source` is moved out of it."""
+def render(spec: Spec, entry: Json, formats: Json, command: str) -> str:
+    """`entry` is the kernel's in the manifest, and `formats` the build's. Each `source` is moved out of the entry."""
     namer = Namer()
     helpers: dict[str, None] = {}
     functions: dict[str, tuple[str, str]] = {}  # for each text, its name there and its name in this module
@@ -42,9 +42,11 @@ def render(spec: Spec, entry: Json, command: str) -> str:
                 functions[own] = dispatch["function"], namer.local(f"{dispatch['function']}_{tag}")
             dispatch["function"] = functions[own][1]
     renamed = [text.replace(f"\ndef {old}(", f"\ndef {new}(") for text, (old, new) in functions.items()]
+    used = {one["format"] for variant in entry["variants"] for one in variant["packed"].values()}
     return template("build/launcher.py.jinja").render(
         spec=spec,
         entry=_literal(entry),
+        formats=_literal({name: formats[name] for name in sorted(used)}) if used else "",
         dtypes=DTYPES,
         as_bytes=FP8,
         name=function_name(spec),

@@ -1,9 +1,11 @@
 """`manifest.json`: signatures and launch plans as plain JSON, for whatever launches code built ahead of time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from deg.backends.build.packings import packed_entry, packed_in
 from deg.compiler.binding import all_of, assert_steps, names_in_body, signature_entry
+from deg.compiler.formats.format import Format
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.host import tree
@@ -21,11 +23,16 @@ DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, Rec
 _SETS = ("absent", "aliased", "even")
 
 
-def kernel_entry(spec: Spec, variants: Iterable[Json], backend: str) -> Json:
+def kernel_entry(spec: Spec, variants: Sequence[Json], backend: str) -> Json:
     words = ("a torch tensor", "True or False") if backend == "triton" else ("a tensor", "true or false")
     entry: Json = {"doc": spec.doc, "dimensions": spec.dimensions, "runTime": spec.run_time}
     entry |= {"typeVariables": spec.type_variables, "typesInBody": sorted(names_in_body(spec) & {*spec.type_variables})}
     entry |= signature_entry(spec, *words)
+    for name in dict.fromkeys(name for one in variants for name in one["packed"]):
+        # `serves` evaluates all its operands, so this has a value in every call.
+        rows = ["text", "", f"{name}.format", " ", ["at", f"{name}.shape", -1]]
+        entry["checks"].append({"name": f"{name}.rows", "needs": [f"{name}.format"], "value": rows})
+        entry["checks"].append({"name": f"{name}.rows", "value": ["text", ""]})
     return entry | {"variants": [one | {"serves": _serves(entry, one)} for one in variants]}
 
 
@@ -36,6 +43,9 @@ def _serves(signature: Json, variant: Json) -> Any:
     tests += [["has", f"{name}.same"] for name in variant["aliased"]]
     tensors = [one for one in signature["parameters"] if "shape" in one]
     present = {one["name"]: ["or", *(["has", f"{one['name']}.{fact}"] for fact in ("shape", "new"))] for one in tensors}
+    for name in (one["name"] for one in tensors if one["kind"] == "in"):
+        rows = "{format} {width}".format(**variant["packed"][name]) if name in variant["packed"] else ""
+        tests.append(["eq", f"{name}.rows", ["text", rows]] if rows else ["not", ["has", f"{name}.format"]])
     for name in (one["name"] for one in tensors if one["optional"]):
         tests.append(["not", present[name] if name in variant["absent"] else ["has", f"{name}.unsized"]])
     for name, dtype in variant["types"].items():
@@ -69,6 +79,7 @@ def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
         "sizes": dict(variant.sizes),
         "types": dict(variant.types),
         **{name: sorted(getattr(variant, name)) for name in _SETS},
+        "packed": packed_entry(variant),
         "pieces": dict(variant.pieces),
         "wide": variant.wide,
         "asserts": [[tree(condition), text] for condition, text in program.asserts if condition.attr is not True],
@@ -79,7 +90,7 @@ def variant_entry(plan: Plan, code_entry: Callable[[Kernel], Json]) -> Json:
     }
 
 
-def variant_in(entry: Json) -> Variant:
+def variant_in(entry: Json, formats: Mapping[str, Format]) -> Variant:
     """The variant that an entry of a manifest or a trace describes. If it is damaged, this raises one of DAMAGE."""
     sizes, types, pieces = entry["sizes"], entry["types"], entry.get("pieces", {})
     sets = {name: entry[name] for name in _SETS} | {"strided": entry.get("strided", [])}
@@ -93,6 +104,7 @@ def variant_in(entry: Json) -> Variant:
     ):
         raise ValueError
     frozen: Json = {name: frozenset(some) for name, some in sets.items()}
+    frozen["packed"] = packed_in(entry.get("packed", {}), formats)
     return Variant(
         tuple(sizes.items()), tuple(sorted(types.items())), pieces=tuple(pieces.items()), wide=wide, **frozen
     )

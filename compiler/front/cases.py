@@ -1,11 +1,14 @@
 """Reads `@case` decorators."""
 
 import ast
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES, VARIABLE_TYPES
+from deg.compiler.formats.format import Format
+from deg.compiler.formats.packing import Packing
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Case, Spec
 from deg.compiler.front.translate import Translator
@@ -18,7 +21,29 @@ from deg.compiler.ir.program import Variant
 def variant_of(spec: Spec, case: Case) -> Variant:
     """The variant that runs a case on dense tensors, with every optional tensor present."""
     sizes = tuple((name, case.sizes[name]) for name in spec.dimensions if name not in spec.run_time)
-    return Variant(sizes, tuple(sorted(case.types.items())))
+    return Variant(sizes, tuple(sorted(case.types.items())), packed=tuple(sorted(packings_of(spec, case).items())))
+
+
+def packings_of(spec: Spec, case: Case) -> dict[str, Packing]:
+    values = scalar_values(spec, case.sizes | case.scalars) if case.formats else {}
+    widths = {name: host.evaluate(spec.parameters[name].shape[-1], values) for name in case.formats}
+    return {name: Packing(format, widths[name]) for name, format in case.formats.items()}
+
+
+def packable(spec: Spec, name: str) -> list[str]:
+    """What `name=FORMAT` packs: that input, or those of that type variable that have the most axes."""
+    inputs = [one for one in spec.parameters.values() if one.kind == "in"]
+    if name not in spec.type_variables:
+        return [one.name for one in inputs if one.name == name and one.type in (*FLOATS, *spec.type_variables)]
+    most = max((len(one.shape) for one in inputs if one.type == name), default=0)
+    return [one.name for one in inputs if one.type == name and len(one.shape) == most]
+
+
+def unbound_types(spec: Spec, packed: Collection[str]) -> dict[str, str]:
+    """The type variables that a call need not bind once these inputs are packed, with the type that they then have."""
+    needed = [one for one in spec.parameters.values() if one.kind in ("in", "inout") and not one.optional]
+    bound = {one.type for one in needed if one.name not in packed}
+    return {name: "f32" for one in packed if (name := spec.parameters[one].type) in {*spec.type_variables} - bound}
 
 
 def scalar_values(spec: Spec, values: host.Values) -> dict[str, Any]:
@@ -35,26 +60,34 @@ def scalar_values(spec: Spec, values: host.Values) -> dict[str, Any]:
     return found
 
 
-def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
+def read_case(spec: Spec, decorator: ast.expr, known: Callable[[], Mapping[str, Format]] = dict) -> list[Case]:
+    """`known` gives the formats, which few cases need."""
     fail = spec.source.error
     if not isinstance(decorator, ast.Call) or decorator.args or not all(option.arg for option in decorator.keywords):
         raise fail(decorator, "a case names its values", "Write `@case(R=5, C=96, T=f16)`.")
     sizes: dict[str, int] = {}
     types = {name: one.default_text for name, one in spec.parameters.items() if one.kind == "dtype" and one.optional}
     scalars, tensors, tolerance = {}, {}, None
+    formats: dict[str, Format] = {}
     for option in decorator.keywords:
         name = option.arg or ""
         parameter = spec.parameters.get(name)
-        if name in spec.dimensions:
+        word = spec.source.quote(option.value).strip("\"'")
+        named = word.isidentifier() and word not in NAMED_TYPES and packable(spec, name)
+        if named and word in known():
+            chosen = dict.fromkeys(named, known()[word])
+            formats = formats | chosen if parameter else chosen | formats
+        elif name in spec.dimensions:
             sizes[name] = _literal(spec, option.value, "i32")
             if not 0 <= sizes[name] <= LARGEST_SIZE:
                 raise fail(option.value, "this is not a size", f"Give a whole number from 0 to {LARGEST_SIZE}.")
         elif name in spec.type_variables or (parameter and parameter.kind == "dtype"):
             typed = any(other.is_tensor and other.type == name for other in spec.parameters.values())
             allowed = [one for one in NAMED_TYPES if one != "f64" or not typed] if parameter else VARIABLE_TYPES
-            types[name] = spec.source.quote(option.value).strip("\"'")
-            if types[name] not in allowed:
-                raise fail(option.value, f"`{name}` cannot be this", f"Choose from {', '.join(allowed)}.")
+            types[name] = word
+            if word not in allowed:
+                mend = f"Choose from {', '.join(allowed)}{', or name a format' * bool(named)}."
+                raise fail(option.value, f"`{name}` cannot be this", suggest(word, known(), mend) if named else mend)
         elif parameter and parameter.kind == "scalar":
             scalars[name] = _literal(spec, option.value, parameter.type)
         elif parameter and parameter.kind != "out":
@@ -64,16 +97,28 @@ def read_case(spec: Spec, decorator: ast.expr) -> list[Case]:
             if not tolerance >= 0:
                 raise fail(option.value, "a tolerance is a relative error", "Give a number from 0 up, such as 1e-3.")
         else:
-            known = [*spec.dimensions, *spec.type_variables, *spec.parameters, "tolerance"]
-            mend = suggest(name, known, "Name a dimension, a type, a scalar or an input.")
+            names = [*spec.dimensions, *spec.type_variables, *spec.parameters, "tolerance"]
+            mend = suggest(name, names, "Name a dimension, a type, a scalar or an input.")
             raise fail(option, f"a case cannot set `{name}`", mend)
     sizes = _all_sizes(spec, decorator, sizes | scalars, tensors)
     for name, parameter in spec.parameters.items():
         if not parameter.is_tensor and not parameter.optional and name not in scalars | types:
             raise fail(decorator, f"the case does not give `{name}`", f"Add `{name}=...`.")
+    formats = {name: one for name, one in formats.items() if name not in tensors}
+    for name, packing in packings_of(spec, Case(sizes, types, scalars, tensors, formats=formats)).items():
+        if problem := ragged(name, packing):
+            raise fail(decorator, problem, f"Make `{spec.parameters[name].shape_text[-1]}` a multiple of that.")
+    types |= {name: dtype for name, dtype in unbound_types(spec, formats).items() if name not in types}
     unset = [name for name in spec.type_variables if name not in types]
     choices = OPEN_TYPES if unset else OPEN_TYPES[:1]
-    return [Case(sizes, types | dict.fromkeys(unset, dtype), scalars, tensors, tolerance) for dtype in choices]
+    return [Case(sizes, types | dict.fromkeys(unset, dtype), scalars, tensors, tolerance, formats) for dtype in choices]
+
+
+def ragged(name: str, packing: Packing) -> str:
+    """Why this tensor's rows cannot be packed so, if they cannot."""
+    format = packing.format
+    problem = f"a row of `{name}` has {packing.width} values, and a block of {format.name} has {format.values}"
+    return problem if packing.width % format.values else ""
 
 
 def _literal(spec: Spec, syntax: ast.expr, dtype: str) -> Any:

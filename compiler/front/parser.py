@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -86,10 +86,11 @@ def _definitions(source: Source) -> list[tuple[ast.FunctionDef, Spec | Format]]:
         scope = define_shared(Translator(source), shared)
         if not kernels:
             raise source.error_at(1, 0, 1, "the file holds no kernel", "Put `@kernel` above a `def`.")
-        return [(one, (read_format if is_format(source, one) else _kernel)(source, one, scope)) for one in kernels]
+        formats = {one.name: read_format(source, one, scope) for one in kernels if is_format(source, one)}
+        return [(one, formats.get(one.name) or _kernel(source, one, scope, formats)) for one in kernels]
 
 
-def _kernel(source: Source, function: ast.FunctionDef, shared: Scope) -> Spec:
+def _kernel(source: Source, function: ast.FunctionDef, shared: Scope, formats: Mapping[str, Format]) -> Spec:
     decorators: dict[str, list[ast.expr]] = {"kernel": [], "case": []}
     for decorator in function.decorator_list:
         name = source.quote(decorator.func if isinstance(decorator, ast.Call) else decorator)
@@ -104,7 +105,7 @@ def _kernel(source: Source, function: ast.FunctionDef, shared: Scope) -> Spec:
         chosen = spec.parameters.get(parameter.type)
         if parameter.is_tensor and chosen and chosen.optional and chosen.default_text not in TENSOR_TYPES:
             raise source.error(chosen.syntax, f"a tensor cannot be {chosen.default_text}", "Choose another default.")
-    written = [(decorator, read_case(spec, decorator)) for decorator in decorators["case"]]
+    written = [(one, read_case(spec, one, lambda: {**library_formats(), **formats})) for one in decorators["case"]]
     spec = dataclasses.replace(spec, cases=tuple(cases[0] for _, cases in written))
     program = elaborate(spec, Variant())
     kept = [case for decorator, cases in written for case in _passing(spec, program, decorator, cases)]

@@ -4,6 +4,7 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
+from deg.compiler.formats.format import Format
 from deg.compiler.front.source import Source
 from deg.compiler.front.values import Scope
 from deg.compiler.ir.expr import Expr
@@ -52,6 +53,8 @@ class Case:
     tensors: dict[str, Any]
     """The values, as nested lists, of the tensors that the case names."""
     tolerance: float | None = None
+    formats: dict[str, Format] = field(default_factory=dict)
+    """The inputs that are packed."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,11 @@ export async function use(device: GPUDevice): Promise<unknown[]> {
   const nothing: void = deg.ops.advance(ids);
   const recorded: Tensor<"f16"> = deg.record(() => deg.ops.embedding(x.slice(0, [0, 1]), ids)).result;
 
+  const w = deg.packed(new Uint8Array(144), [1, 256], "q4_k");
+  deg.ops.linear(x, w.slice([0, 1]));
+
+  // @ts-expect-error: a packed tensor cannot be written
+  deg.ops.linear(x, w, { y: w });
   // @ts-expect-error: there is no such kernel
   deg.ops.rms_nrom(x);
   // @ts-expect-error: an integer tensor where a float is needed

@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch, capsys):
     Path("a.deg").write_text(SCALE)
 
     def command(line):
-        common.specs_in.cache_clear()
+        common.defined_in.cache_clear()
         monkeypatch.setattr(sys, "argv", ["deg-compile", "-j1", *line.split()])
         with pytest.raises(SystemExit) as ending:
             common.run_command(compile_specs)

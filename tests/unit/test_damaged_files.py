@@ -145,7 +145,7 @@ def test_a_command_refuses_a_bad_path(line, path, tmp_path, monkeypatch):
     shutil.copy(RELEASED / "kernels.deg", "a.deg")
     words = [word.replace("PATH", path) for word in line.split()]
     monkeypatch.setattr(sys, "argv", ["deg", *words, "-k", "scale"])
-    common.specs_in.cache_clear()
+    common.defined_in.cache_clear()
     with pytest.raises(SystemExit) as ending:
         common.run_command(compile_specs) if "-b" in words else main()
     assert ending.value.code == click.UsageError.exit_code or "File name too long" in ending.value.code

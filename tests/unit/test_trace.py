@@ -47,7 +47,7 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path):
         ("", "not a trace"),
         ("[]", "not a trace"),
         ('{"version": 1, "calls": [{"kernel": "rms_norm"}]}', "not a trace"),
-        ('{"version": 2, "calls": []}', "version 2, not 1"),
+        ('{"version": 3, "calls": []}', "version 3, not 1 or 2"),
     ],
 )
 def test_a_damaged_trace_is_refused(tmp_path, text, message):

@@ -55,6 +55,18 @@ export interface Tensor<T extends string = DType> {
   free(): void;
 }
 
+/** A read-only tensor whose last axis is blocks of a format. It can stand for an input that was built for them. */
+export interface Packed {
+  /** It counts values. */
+  readonly shape: readonly number[];
+  readonly format: string;
+  /** On the device. */
+  readonly byteLength: number;
+  /** A view. Only the leading axes can be sliced. */
+  slice(...ranges: Range[]): Packed;
+  free(): void;
+}
+
 /** The calls that `record` captured. */
 export interface Graph<Result = unknown> {
   /** What the recorded function returned. */
@@ -91,6 +103,8 @@ export interface Library<Ops> {
     byteOffset?: number,
   ): Tensor<T>;
   zeros<T extends DType = "f32">(shape: readonly number[], dtype?: T): Tensor<T>;
+  /** Copies blocks to the device, laid out for the kernels. `shape` counts values, and `format` is one of the build's. */
+  packed(bytes: Uint8Array | DataView | ArrayBuffer, shape: readonly number[], format: string): Packed;
   /** Captures the calls that `calls` makes, and runs none of them. It must not be async. */
   record<Result>(calls: () => Result): Graph<Result>;
   /** Resolves once every earlier call has been submitted to `device.queue`. */

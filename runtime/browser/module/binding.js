@@ -2,6 +2,7 @@
 
 import { ArgumentError, shown } from "./errors.js";
 import { evaluate } from "./expression.js";
+import { Packed } from "./packed.js";
 import { Tensor } from "./tensor.js";
 
 /** @import { DType } from "./api.js" */
@@ -37,7 +38,9 @@ export class Call {
   }
 
   /** The shape and type in which a tensor is stored. @param {TensorParameter} parameter @returns {[number[], DType]} */
-  formOf({ storedShape, storedType }) {
+  formOf({ name, storedShape, storedType }) {
+    const rows = this.known.has(`${name}.format`) && this.given.get(name);
+    if (rows) return [[...rows.shape], rows.dtype];
     const shape = /** @type {number[]} */ (evaluate(storedShape, this.known));
     return [shape.map((extent) => Math.max(extent, 0)), evaluate(storedType, this.known)];
   }
@@ -72,10 +75,13 @@ export class Call {
   #describe(context, parameter, value) {
     const { name } = parameter;
     if (value == null) return;
-    if (isTensor(parameter) && value instanceof Tensor) {
-      if (value.context !== context) throw new ArgumentError(`\`${name}\` comes from another load(); wrap its buffer`);
-      this.given.set(name, value.live(`\`${name}\``));
-      this.known.set(`${name}.shape`, value.shape).set(`${name}.dtype`, value.dtype);
+    if (isTensor(parameter) && (value instanceof Tensor || value instanceof Packed)) {
+      const [stored, mend] = value instanceof Packed ? [value.stored, "pack it again"] : [value, "wrap its buffer"];
+      if (stored.context !== context) throw new ArgumentError(`\`${name}\` comes from another load(); ${mend}`);
+      this.given.set(name, stored.live(`\`${name}\``));
+      this.known.set(`${name}.shape`, value.shape);
+      if (value instanceof Packed) this.known.set(`${name}.format`, value.format);
+      else this.known.set(`${name}.dtype`, value.dtype);
       return;
     }
     const isNumber = typeof value === "number" || typeof value === "boolean";

@@ -7,6 +7,7 @@ import { product } from "./expression.js";
 import { Kernel } from "./kernel.js";
 import { dense } from "./layout.js";
 import { Pool, clear, upload } from "./memory.js";
+import { pack } from "./packed.js";
 import { Pipelines, fetchFile } from "./pipelines.js";
 import { Queue } from "./queue.js";
 import { Tensor } from "./tensor.js";
@@ -106,6 +107,7 @@ export async function open(manifestUrl, shaders, options = {}) {
     ops: Object.freeze(Object.fromEntries(ops)),
     tensor: context.tensor.bind(context),
     zeros: context.zeros.bind(context),
+    packed: (bytes, shape, format) => pack(context, bytes, shape, format),
     record: (calls) => context.record(calls),
     flush: () => context.queue.flush(),
     synchronize: () => context.queue.synchronize(),

@@ -25,8 +25,33 @@ export interface Manifest {
   /** For shaders: the length of each piece of a buffer that is bound in several. */
   bindingBytes: number;
   kernels: Record<string, Signature>;
+  /** The formats of its packed tensors, by name. */
+  formats?: Record<string, BlockFormat>;
   /** For WGSL: the copy between two views, by the bytes in an element. */
   copy: { rank: number; variants: Record<number, Omit<Variant, "serves">> };
+}
+
+export interface BlockFormat {
+  /** The values of a block, and its bytes. */
+  values: number;
+  bytes: number;
+  /** How a row is stored, by its count of values. */
+  rows: Record<number, PackedRow>;
+  /** A row's blocks are laid out in runs of this many bytes, the last filled up with zeros. */
+  spanBytes?: number;
+  /**
+   * For each plane, `[at, down, mask, up]`, each by move and then by byte of the plane. Each run gives the plane its
+   * next bytes, and a byte is the bitwise or, over its moves, of `(run[at] >> down & mask) << up`.
+   */
+  moves?: number[][][][];
+}
+
+export interface PackedRow {
+  /** The type of its elements, and their count. */
+  dtype: DType;
+  length: number;
+  /** In bytes. Any byte outside them is 0. With none, the row is the blocks as they came. */
+  planes: [start: number, size: number][];
 }
 
 export interface Signature {
@@ -87,6 +112,8 @@ export interface Variant {
   aliased: string[];
   /** Dimensions that must be multiples of 8. */
   even: string[];
+  /** Inputs that are packed, with the values of a row and the bytes of its blocks. */
+  packed: Record<string, { format: string; width: number; bytes: number }>;
   /** Tensors that it binds in several pieces, and how many. */
   pieces: Record<string, number>;
   /** Whether its offsets have 64 bits, which only Triton's can. */

@@ -35,9 +35,12 @@ export function chooseVariant(context, name, call) {
   );
   if (reaching.length) return reaching.reduce((best, variant) => (merit(variant) > merit(best) ? variant : best));
 
-  const sizes = signature.dimensions.filter((one) => long.length || !signature.runTime.includes(one));
-  const flags = [...sizes, ...signature.types].map((one) => ` --set ${one}=${known.get(one)}`).join("");
-  const command = `${context.manifest.command} --add -k ${name}${flags}`;
+  // The length of a packed row is compiled in, even if it is dynamic.
+  const packed = present.map(({ name }) => name).filter((one) => known.has(`${one}.format`));
+  const sizes = signature.dimensions.filter((one) => long.length || packed.length || !signature.runTime.includes(one));
+  const flags = [...sizes, ...signature.types].map((one) => ` --set ${one}=${known.get(one)}`);
+  flags.push(...packed.map((one) => ` --set ${one}=${known.get(`${one}.format`)}`));
+  const command = `${context.manifest.command} --add -k ${name}${flags.join("")}`;
   if (signature.types.some((one) => known.get(one) === "f64")) throw new BackendError("WebGPU has no f64; use f32");
   if (fitting.length) {
     const problem = tooLarge(context, `\`${long[0].name}\``, long[0].bytes);

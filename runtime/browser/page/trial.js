@@ -4,7 +4,7 @@ import { formatOf } from "../module/dtypes.js";
 import { messageOf } from "../module/errors.js";
 import { evaluate, product } from "../module/expression.js";
 
-/** @import { DType, Library, Tensor } from "../module/api.js" */
+/** @import { DType, Library, Packed, Tensor } from "../module/api.js" */
 /** @import { Expression } from "../module/manifest.js" */
 
 /**
@@ -12,6 +12,7 @@ import { evaluate, product } from "../module/expression.js";
  * @property {DType} dtype
  * @property {number[]} shape
  * @property {string} data
+ * @property {{ format: string, shape: number[] }} [packed] What its bytes stand for, if they are blocks.
  * @property {string} [expected] For one that is written, every `step`th element of the result.
  * @property {number} step
  * @property {Expression} tolerance
@@ -38,13 +39,13 @@ const decoded = (text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(
 /** @param {Deg} deg @param {string} kernel @param {Case} one @returns {Promise<Verdict>} */
 export async function runCase(deg, kernel, one) {
   if (one.skipped) return { status: "skipped", detail: one.skipped };
-  /** @type {Map<string, Tensor>} */
+  /** @type {Map<string, Tensor | Packed>} */
   const tensors = new Map();
   try {
-    for (const [name, { data, shape, dtype }] of Object.entries(one.tensors)) {
+    for (const [name, { data, shape, dtype, packed }] of Object.entries(one.tensors)) {
       const period = decoded(data);
       const bytes = new Uint8Array(product(shape) * formatOf(dtype).size).map((_, at) => period[at % period.length]);
-      tensors.set(name, deg.tensor(bytes.buffer, shape, dtype));
+      tensors.set(name, packed ? deg.packed(bytes, packed.shape, packed.format) : deg.tensor(bytes.buffer, shape, dtype));
     }
     const scalars = Object.entries(one.scalars).map(([name, value]) => {
       return [name, Array.isArray(value) ? evaluate(value, new Map()) : value];
@@ -54,7 +55,7 @@ export async function runCase(deg, kernel, one) {
     let error = 0;
     for (const [name, tensor] of tensors) {
       const sample = one.tensors[name];
-      if (sample.expected === undefined) continue;
+      if (sample.expected === undefined || !("read" in tensor)) continue;
       const found = relativeError(await tensor.read(), sample);
       const tolerance = evaluate(sample.tolerance, new Map());
       if (!(found <= tolerance)) return { status: "fail", detail: `${name} is not within ${tolerance}`, error: found };

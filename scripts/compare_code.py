@@ -63,7 +63,7 @@ def programs(tree: Path, pattern: str) -> Iterator[tuple[str, Any]]:
                 sizes = RECURRENT_MODEL if "V" in spec.dimensions and "K" in spec.dimensions else MODEL
                 large = tuple((name, sizes.get(name, size)) for name, size in program.variant.sizes)
                 absent = frozenset(name for name, one in spec.parameters.items() if one.is_tensor and one.optional)
-                if case.types.get("T", "bf16") == "bf16":
+                if case.types.get("T", "bf16") == "bf16" and not getattr(case, "formats", None):
                     variant = dataclasses.replace(program.variant, sizes=large, absent=absent)
                     yield f"{stem}.{spec.name}", program_of(spec, variant)
     variant_type = type(Trial(deg.ops.advance, spec := deg.ops.advance.spec, spec.cases[0]).program.variant)

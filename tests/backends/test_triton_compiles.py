@@ -141,7 +141,7 @@ def compile_every_case(gpu):
         own = [variant_of(spec, case) for case in spec.cases]
         model = {"K": 128, "V": 128} if "V" in spec.dimensions else {} if "conv" in name or "scan" in name else MODEL
         large = [dataclasses.replace(one, sizes=tuple((n, model.get(n, size)) for n, size in one.sizes)) for one in own]
-        for variant in dict.fromkeys(own + large):
+        for variant in dict.fromkeys(own + [one for one in large if not one.packed]):  # whose rows have a length
             plan = plan_for(elaborate(spec, variant), GPUS[gpu][1])
             check_resources(plan.kernels, plan, gpu)
         print(name)

@@ -72,7 +72,7 @@ def test_the_manual_leads_from_a_spec_to_a_result(page, serve, tmp_path, monkeyp
 def test_the_manuals_other_examples_run(open_session, library_module):
     js = open_session(library_module)
     js.run("console.assert = (holds) => { if (!holds) throw new Error('an example is wrong'); }")
-    assert len(examples("js")) == 3
+    assert len(examples("js")) == 4
     for example in examples("js"):
         js.run(example)
 

@@ -46,7 +46,8 @@ def arguments_for(
     for name, tensor in program.tensors.items():
         shape, dtype = [host.evaluate(extent, values) for extent in tensor.shape], DTYPES[tensor.dtype]
         if packing := tensor.packing:
-            arguments[name] = random_blocks(packing.format, [*shape[:-1], packing.width], generator)
+            shape = [host.evaluate(extent, values) for extent in spec.parameters[name].shape]
+            arguments[name] = random_blocks(packing.format, shape, generator)
             continue
         if tensor.role == "out":
             array = poison(shape, dtype.numpy)

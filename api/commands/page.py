@@ -31,7 +31,7 @@ _MOST_FLOPS = 2e8  # about a second of the reference's time
 
 def cases_for(spec: Spec, program: Program) -> list[Json]:
     variant = program.variant
-    return [] if variant.aliased else [_entry(spec, case, program) for case in _cases(spec, program)]
+    return [] if variant.aliased or not spec.cases else [_entry(spec, case, program) for case in _cases(spec, program)]
 
 
 def _cases(spec: Spec, program: Program) -> Iterator[Case]:
@@ -41,7 +41,10 @@ def _cases(spec: Spec, program: Program) -> Iterator[Case]:
     own = [case for case in spec.cases if variant_of(spec, case) == wanted]
     settings: Settings = {name: [size] for name, size in variant.sizes}
     settings |= {name: [dtype] for name, dtype in variant.types}
-    settings |= {name: [packing.format] for name, packing in variant.packed}
+    for name, packing in variant.packed:
+        settings[name] = [packing.format]
+        if (width := spec.parameters[name].shape[-1]).op == "size":  # which may be dynamic
+            settings[host.name_of(width)] = [packing.width]
     others = (case for case, runs in cases_with(spec, settings) if runs)
     for case in own or [case for case in others if variant_of(spec, case).packed == variant.packed][:1]:
         values = scalar_values(spec, case.sizes | case.scalars)

@@ -77,13 +77,14 @@ def unknown_sizes(spec: Spec, settings: Settings) -> list[str]:
     packed = [one for name in given if any(isinstance(v, Format) for v in given[name]) for one in packable(spec, name)]
     widths = [host.name_of(leaf) for leaf in host.inputs([spec.parameters[one].shape[-1] for one in packed])]
     needed = [name for name in spec.dimensions if name not in spec.run_time or name in widths]
+    needed += [name for name in widths if name in spec.parameters and not spec.parameters[name].optional]
     return [] if spec.cases else [name for name in needed if name not in given]
 
 
 def from_cases(spec: Spec, settings: Settings, target: Target) -> Iterator[Variant]:
     """Each case with all its optional tensors present, and again in place if an output can reuse an input."""
-    reusing = frozenset(name for name, parameter in spec.parameters.items() if parameter.reuses)
     for case, _ in cases_with(spec, settings):
+        reusing = frozenset(name for name, one in spec.parameters.items() if one.reuses not in (None, *case.formats))
         for aliased in dict.fromkeys([frozenset(), reusing]):
             variant = dataclasses.replace(variant_of(spec, case), aliased=aliased)
             yield for_target(spec, variant, case.sizes | case.scalars, target)

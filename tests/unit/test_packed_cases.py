@@ -11,6 +11,7 @@ from support import ROOT, SPECS
 import deg
 from deg.backends import code
 from deg.blocks import random_blocks
+from deg.checking import Trial
 from deg.commands.compile import compile_specs
 from deg.commands.cost import cost_of
 from deg.commands.variants import cases_with, read_settings
@@ -43,10 +44,10 @@ def chosen(kernel, *sets):
     return {describe(case): runs for case, runs in cases_with(spec, read_settings(sets, [spec], ()))}
 
 
-def build(folder, *arguments):
+def build(folder, *arguments, backend="glsl"):
     """Each variant's label."""
-    compile_specs.main([*map(str, arguments), "-b", "glsl", "-o", str(folder), "-j1"], standalone_mode=False)
-    kernels = json.loads((folder / "glsl/manifest.json").read_text())["kernels"]
+    compile_specs.main([*map(str, arguments), "-b", backend, "-o", str(folder), "-j1"], standalone_mode=False)
+    kernels = json.loads((folder / backend / "manifest.json").read_text())["kernels"]
     return [one["label"] for kernel in kernels.values() for one in kernel["variants"]]
 
 
@@ -86,6 +87,12 @@ def test_a_bad_case_is_refused(case, message, load):
         load(MINE.replace("K=20, W=f16", case))
 
 
+def test_a_case_can_pack_a_tensor_of_any_rank(load):
+    kernel = load("@kernel\n@case(R=64, W=q4_1)\ndef f(w: W[*R], *, y: out(f32[*R])):\n    y[r] = w[r]\n").f
+    trial = Trial(kernel, kernel.spec, kernel.spec.cases[0])
+    np.testing.assert_array_equal(trial.expected["y"], values_of("q4_1", trial.arguments["w"].raw))
+
+
 def test_set_packs_and_unpacks():
     sizes, shown = ("M=1", "N=8", "K=64"), "M=1 K=64 N=8"
     assert chosen("linear", *sizes, "T=bf16", "W=q5_0") == {f"{shown} T=bf16 W=f32 w=q5_0": True}
@@ -122,6 +129,15 @@ def test_a_trace_and_a_manifest_keep_packed_arguments(tmp_path):
     (other := tmp_path / "other.deg").write_text(FORMATS.read_text().replace("scale: f32", "scale: f16"))
     with pytest.raises(deg.Error, match="a format `nf4` whose blocks are not those of"):
         build(tmp_path, table, other, "--from", path)
+
+
+def test_a_dynamic_row_needs_its_length_and_a_packed_input_is_not_reused(tmp_path):
+    (path := tmp_path / "bare.deg").write_text(
+        "@kernel(dynamic=[K])\ndef bare(w: W[K], *, y: out(W[K], reuses=w)):\n    y[k] = 2 * w[k]\n"
+    )
+    with pytest.raises(deg.Error, match="nothing gives the size of K"):
+        build(tmp_path, path, "--set", "W=q4_0")
+    assert build(tmp_path, path, "--set", "W=q4_0", "--set", "K=64", backend="wgsl") == ["W=f32 w=q4_0"]
 
 
 def test_a_build_refuses_ragged_rows_and_two_formats_of_one_name(tmp_path, capsys):

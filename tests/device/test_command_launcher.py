@@ -56,9 +56,11 @@ def counting(*shape, dtype=torch.float32):
 def test_a_library_kernel_matches_the_reference(functions, name):
     spec = library()[name]
     trial = Trial(deg.Kernel(spec), spec, spec.cases[0])
-    tensors = {one: torch.tensor(trial.arguments[one], device=DEVICE) for one in trial.program.tensors}
+    arrays = {one: trial.arguments[one] for one in trial.program.tensors}  # torch takes NumPy's fp8 only as bytes
+    held = {one: torch.tensor(array.view(np.uint8), device=DEVICE) for one, array in arrays.items()}
+    tensors = {one: held[one].view(getattr(torch, array.dtype.name)) for one, array in arrays.items()}
     functions[name](**trial.arguments | tensors)
-    trial.error_of({one: tensors[one].cpu().numpy() for one in trial.expected})
+    trial.error_of({one: held[one].cpu().numpy().view(arrays[one].dtype) for one in trial.expected})
 
 
 def test_defaults_optional_tensors_and_views(own):

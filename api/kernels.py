@@ -36,10 +36,9 @@ class Kernel:
     def __call__(self, /, *args: Any, backend: str | Device | None = None, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_compiling():
-            from deg.integrations.pytorch import compiled_call, for_graph
+            from deg.integrations.pytorch import traced_call
 
-            name = backend.name if isinstance(backend, Device) else backend
-            return compiled_call(self.fingerprint, *for_graph(args, kwargs), name)
+            return traced_call(self.fingerprint, args, kwargs, backend.name if isinstance(backend, Device) else backend)
         # A shortcut declines any call that autograd should see.
         if (result := self.dispatcher.shortcuts.call(args, kwargs, backend)) is not DECLINED:
             return result

@@ -48,12 +48,13 @@ def operator_for(kernel: Any, /, *args: Any, backend: str | None = None, **kwarg
     return _operator(kernel.dispatcher, form), operands
 
 
-def for_graph(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+def traced_call(fingerprint: str, args: Sequence[Any], kwargs: Mapping[str, Any], backend: str | None) -> Any:
     """A graph holds only tensors and constants, so a packed argument is its rows, and a note of its place and form."""
     values = [*args, *kwargs.values()]
     notes = [(at, one.format.fingerprint, one.packing.width) for at, one in enumerate(values) if type(one) is Packed]
     stored = [one.data if type(one) is Packed else one for one in values]
-    return stored[: len(args)], dict(zip(kwargs, stored[len(args) :], strict=True)), notes
+    call = _outside_the_graph if any(isinstance(one, Array) for one in stored) else compiled_call
+    return call(fingerprint, stored[: len(args)], dict(zip(kwargs, stored[len(args) :], strict=True)), notes, backend)
 
 
 @torch.compiler.allow_in_graph
@@ -77,6 +78,10 @@ def compiled_call(
         return _as_returned([named[name] for name in form.results])
 
     return without_backward(kernel.spec, arguments, run)
+
+
+# A device array breaks the graph, and Dynamo would then go on to trace the runtime and the compiler.
+_outside_the_graph = torch.compiler.disable(compiled_call)
 
 
 def without_backward(spec: Spec, arguments: Mapping[str, Any], run: Callable[[], Any]) -> Any:

@@ -101,6 +101,13 @@ def test_packed_tensors_get_a_graph_for_each_format_and_width(compiler):
     assert counter.frame_count == 3
 
 
+def test_device_arrays_run_outside_the_graph():
+    (w, values), x, device = sample("q8_0", 8, 96), random(3, 96).cpu(), deg.device("vulkan")
+    for held in (device.array(w), device.array(values)):
+        y = torch.compile(lambda x, w: deg.ops.linear(2 * x, w), backend="aot_eager")(x, held)
+        torch.testing.assert_close(torch.tensor(y.numpy()), 2 * x @ torch.tensor(values).T, atol=1e-4, rtol=0)
+
+
 def test_a_module_that_holds_a_packed_tensor_can_be_copied_and_compiled():
     class Layer(torch.nn.Module):
         def forward(self, x):

@@ -14,10 +14,24 @@ _TWO_ADDS = (
     r"{ .reg .b16 h<4>; mov.b32 {h0, h1}, \2; mov.b32 {h2, h3}, \3; "
     r"add.s16 h0, h0, h2; add.s16 h1, h1, h3; mov.b32 \1, {h0, h1}; }"
 )
+_LOOP = re.compile(r"^(\$L__BB\w+):(?=(.*\n)[^\n]*bra(?:\.uni)?\s+\1;)", re.MULTILINE | re.DOTALL)
+_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{")
+_WAIT_FOR_ALL = "wgmma.wait_group.sync.aligned 0;"
+
+
+def _wait_for_registers(code: str) -> tuple[str, int]:
+    """Ends each step of a loop with its matrix instructions done, if they read registers and it never waits for all.
+
+    Otherwise the next step writes its operands over those that are still being read.
+    """
+    loops = [one for one in _LOOP.finditer(code) if _FROM_REGISTERS.search(one[2]) and _WAIT_FOR_ALL not in one[2]]
+    for end in sorted((one.end(2) for one in loops), reverse=True):
+        code = f"{code[:end]}{_WAIT_FOR_ALL}\n{code[end:]}"
+    return code, len(loops)
 
 
 def deg_compiled(build: typing.Callable[..., typing.Any], hopper: bool) -> typing.Any:
-    """What `build` compiles, clear of two faults in the ptxas that Triton 3.6 uses. `build` takes further options."""
+    """What `build` compiles, clear of faults in Triton 3.6 and its ptxas. `build` takes further options."""
     knobs = triton.knobs.nvidia
     with _CHOOSING, knobs.scope():
         # Where matrices of two layouts take turns in the same shared memory, 12.8 addresses the second through a
@@ -27,9 +41,10 @@ def deg_compiled(build: typing.Callable[..., typing.Any], hopper: bool) -> typin
         kernel = build()
         # Both may lose the constant in an addition of two 16-bit pairs, which LLVM makes of sums of small integers.
         code, count = _PACKED_ADD.subn(_TWO_ADDS, kernel.asm.get("ptx", ""))
-        if count:
+        code, waits = _wait_for_registers(code)
+        if count or waits:
             cache = triton.runtime.cache.get_cache_manager(kernel.hash)
-            kernel = build(ir_override=cache.put(code, "unpacked.ptx", binary=False))
+            kernel = build(ir_override=cache.put(code, "mended.ptx", binary=False))
     return kernel
 
 

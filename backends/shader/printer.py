@@ -38,6 +38,8 @@ class Storage:
     name: str
     writable: bool
     pieces: int
+    whole: bool
+    """Whether it is only read, and is known to end with a whole access of the widest kind."""
     loads: set[int] = field(default_factory=set)
     stores: set[int] = field(default_factory=set)
     """The widths of its accesses, in words."""
@@ -46,7 +48,9 @@ class Storage:
 
     @property
     def unit(self) -> int:
-        """The words in an element of its array: no access may touch more than it needs."""
+        """The words in an element of its array: no access may touch more than it needs, or a word past the end."""
+        if self.whole:  # NVIDIA's drivers do not join the loads of neighbouring words
+            return max(self.loads, default=1)
         return 1 if self.atomic else min(self.loads | self.stores, default=1)
 
 
@@ -60,8 +64,11 @@ class _Shader(Listing):
         self.butterflies: dict[Butterfly, int] = {}
         """Each with the highest base at which it runs."""
         self.tables: dict[Table, str] = {}
+        others = {tensor.buffer for tensor in kernel.tensors if not tensor.packing or tensor.packing.stored[1] % 4}
         self.storage = {
-            one.name: Storage(self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1))
+            one.name: Storage(
+                self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1), one.name not in others
+            )
             for one in kernel.buffers
         }
         self.fields = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}

@@ -24,7 +24,7 @@ from deg.compiler.target import MatrixShape
 
 _MOST_RUNS = 8  # of a row, in one thread's registers
 _FEW_ROWS = 16
-_PACKED_VECTOR = 4, 32, 2  # threads along the columns and along the sum, and the columns of each
+_PACKED_RUN = 32  # values that a thread decodes together, which are whole words and most often share a scale
 
 # By the most rows that each serves: (rows, columns, depth, threads).
 _SMALL_TILES = {8: (8, 32, 32, 64), None: (64, 64, 16, 256)}
@@ -111,7 +111,10 @@ class ShaderTiles(Rules):
             return tuple(self.matrix_vector(shape, most, rows) for most, rows in counts.items())
         if matrix := self.matrix(shape.dtype):
             others = (*_MATRIX_TILES.values(), *_OTHER_MATRIX_TILES)
-            chosen = {most: self.choose(shape.key(most), tile, others) for most, tile in _MATRIX_TILES.items()}
+            # With two workgroups for each core, one can load while the other multiplies, and smaller ones do better.
+            wide = (shape.columns or 0) * shape.copies * 512 >= 2 * self.target.cores * 128 * 128 and self.large
+            tiles = _MATRIX_TILES | ({512: _MATRIX_TILES[None]} if wide else {})
+            chosen = {most: self.choose(shape.key(most), tile, others) for most, tile in tiles.items()}
             return tuple(self.matrix_tile(shape, most, matrix, tile) for most, tile in chosen.items())
         fitting = [
             tile for tile in (*_LARGE_TILES.values(), *_SMALL_TILES.values(), *_OTHER_TILES) if tile[3] <= self.threads
@@ -125,11 +128,11 @@ class ShaderTiles(Rules):
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         if shape.packed:
             # Neighbouring threads take neighbouring columns, and so read the same activations.
-            across, lanes, each = _PACKED_VECTOR
-            lanes = min(lanes, max(power_of_two((shape.depth or 2048) // 64), 8), self.threads // across)
-            each = each if self.large and shape.products == 1 else 1
+            lanes = clamp(power_of_two((shape.depth or 2048) // (2 * _PACKED_RUN)), 8, min(32, self.threads // 4))
+            across = max(4 if rows > 2 else 1 if shape.packed_bits > 7 else 2, 32 // lanes)
+            each = (4 if rows > 2 else 2) if self.large and shape.products == 1 else 1
             columns, terms = Axis("column", across * each, 1, across, each), Axis("k", lanes, 2, lanes, 1, log2(across))
-            return ContractTile(most, Axis("row", rows, 0), columns, terms, across * lanes, run=32)
+            return ContractTile(most, Axis("row", rows, 0), columns, terms, across * lanes, run=_PACKED_RUN)
         run = VECTOR_BYTES // DTYPES[shape.dtype].size
         lanes = clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, min(self.threads, 128))
         each = 4 if self.large and shape.products == 1 else 2

@@ -33,22 +33,21 @@ class BlockTile(NamedTuple):
     form: int
 
 
-# Each with its expected rate, as a share of the first's. These are estimates from the instructions of each loop.
+# Each with its rate on the H100, as a share of the first's. The last two are estimates.
 _RATES = {
-    BlockTile(128, 128, 256, 8, 3, TMA): 1.0,
-    BlockTile(64, 128, 256, 4, 4, TMA): 0.65,
-    BlockTile(64, 64, 128, 4, 6, TMA): 0.45,
-    BlockTile(64, 32, 128, 4, 8, TMA): 0.25,
+    BlockTile(128, 256, 128, 8, 4, TMA_IN_TURN): 1.0,
+    BlockTile(128, 128, 128, 8, 6, TMA): 0.88,
+    BlockTile(64, 128, 128, 4, 4, TMA): 0.74,
+    BlockTile(64, 64, 128, 4, 6, TMA): 0.42,
+    BlockTile(64, 32, 128, 4, 8, TMA): 0.23,
 }
 # These wait on memory, so the first with enough workgroups is the best.
 _FEW_ROWS = (BlockTile(64, 64, 256, 4, 3, LOADS), BlockTile(64, 32, 256, 4, 4, LOADS))
 _ALSO_TRIED = (
-    BlockTile(128, 256, 128, 8, 4, TMA),
-    BlockTile(128, 256, 128, 8, 4, TMA_IN_TURN),
+    BlockTile(128, 128, 256, 8, 3, TMA),
     BlockTile(128, 128, 256, 8, 3, TMA_IN_TURN),
-    BlockTile(128, 128, 128, 8, 6, TMA),
     BlockTile(64, 256, 128, 4, 2, TMA_IN_TURN),
-    BlockTile(64, 128, 128, 4, 4, TMA),
+    BlockTile(64, 128, 256, 4, 4, TMA),
     BlockTile(64, 128, 128, 4, 3, TMA),
     BlockTile(64, 128, 256, 4, 4, LOADS),
     BlockTile(64, 64, 128, 4, 6, LOADS),

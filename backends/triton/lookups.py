@@ -27,10 +27,11 @@ class HeldTable:
             rows = [row[start::2] for row in rows for start in (0, 1)]
         return rows
 
-    @property
-    def reader(self) -> str:
-        """The helper that looks up an entry."""
-        return {"lanes": "deg_shuffle", "tensor": "deg_gather"}.get(self.form, "deg_entry")
+    def entry(self, index: str) -> str:
+        """The code that looks up an entry."""
+        if self.form == "lanes":
+            return f"deg_{self.name}({index})"
+        return f"deg_{'gather' if self.form == 'tensor' else 'entry'}({self.name}, {index})"
 
 
 def hold(table: Table, architecture: str) -> HeldTable:

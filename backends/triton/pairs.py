@@ -91,13 +91,17 @@ def _derive(even: Expr, odd: Expr, done: dict[Expr, _Affine | None]) -> _Affine 
         case "mul", _:
             return _Affine(codes, *times(others[0]))
         case "add", _:
-            return _Affine(codes, scale, offset + others[0])
+            return _Affine(codes, scale, _plus(offset, others[0]))
         case "sub", place:
-            difference = -others[0] if static(offset) == 0 else offset - others[0]
+            difference = _plus(offset, -others[0])
             return _Affine(codes, -scale, -difference) if place else _Affine(codes, scale, difference)
         case "fma", 0 | 1:
-            return _Affine(codes, times(others[0])[0], times(others[0])[1] + others[1])
+            return _Affine(codes, times(others[0])[0], _plus(times(others[0])[1], others[1]))
     return None
+
+
+def _plus(offset: Expr, more: Expr) -> Expr:
+    return more if static(offset) == 0 else offset + more
 
 
 def _pair(value: Expr, dtype: str) -> Expr:

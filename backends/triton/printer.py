@@ -153,7 +153,7 @@ class _Triton(Listing):
             case "bitcast", (source,):
                 return Text(_bitcast(self.text(source).code, self.held(source.dtype), self.held(value.dtype)))
             case "lookup", (index,):
-                word = f"{self.tables[value.attr].reader}({self.tables[value.attr].name}, {self.text(index).code})"
+                word = self.tables[value.attr].entry(self.text(index).code)
                 return Text(word if value.dtype == "i32" else _bitcast(word, "i32", value.dtype))
             case "spread", (coarse, _):
                 return Text(self.spread(coarse, value.attr, axes, value.dtype))

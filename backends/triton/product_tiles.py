@@ -61,11 +61,15 @@ _ALSO_TRIED = (
 # For a packed right operand, which takes the matrix units' first side, in registers. Their rates are as above.
 _PACKED: dict[Numbers, float] = {
     (256, 128, 128, 8, 3, TMA): 1.0,
-    (128, 128, 128, 8, 4, TMA): 0.8,
+    (256, 64, 64, 4, 3, TMA): 0.86,
+    (128, 64, 128, 4, 3, TMA): 0.78,
     (64, 64, 128, 4, 4, TMA): 0.45,
-    (32, 64, 256, 4, 4, LOADS): 0.25,
-    (16, 64, 256, 4, 4, LOADS): 0.14,
+    (32, 64, 128, 4, 4, LOADS): 0.25,
+    (16, 64, 256, 4, 3, LOADS): 0.14,
 }
+# A kernel's workgroups take their places while the last kernel's still run. Unless a core has room for two of each,
+# some cores get three, and the kernel takes half as long again.
+_WIDE_CODES: dict[Numbers, Numbers] = {(16, 64, 256, 4, 3, LOADS): (16, 64, 128, 4, 4, LOADS)}
 
 
 def _typically_few(shape: ContractShape) -> bool:
@@ -136,7 +140,8 @@ class ProductTiles(Rules):
     def packed_tile(self, shape: ContractShape, most: int | None) -> Numbers:
         rows = most or 2**16
         usable = {tile: rate for tile, rate in _PACKED.items() if tile[0] <= rows and (self.hopper or tile[0] == 16)}
-        return self.choose(shape.key(most), self.quickest(shape, rows, usable), usable)
+        tile = self.quickest(shape, rows, usable)
+        return self.choose(shape.key(most), _WIDE_CODES.get(tile, tile) if shape.packed_bits > 7 else tile, usable)
 
     def groups(self, shape: ContractShape, rows: int, tile: Numbers) -> int:
         return rows // tile[0] * -(-(shape.columns or 4096) * shape.products // tile[1]) * shape.copies

@@ -8,7 +8,7 @@ from deg.compiler.formats.codes import Code
 from deg.compiler.formats.format import PLACE, Format
 from deg.compiler.formats.planes import Arrangement, Part, Plane, arrange, half_and_byte
 from deg.compiler.ir.algebra import Rewriter, apply, bitcast, lookup, select
-from deg.compiler.ir.expr import Expr, const
+from deg.compiler.ir.expr import Expr, const, walk
 
 MOST_GROWTH = 1.1
 _EVERY_BYTE = 0x01010101
@@ -96,7 +96,17 @@ class _Planes:
             shifts = code.shifts.tolist()
             value = apply("shl", self.value_of(code), lookup(tuple(shifts), place) if len({*shifts}) > 1 else shifts[0])
             changes[code.node] = bitcast(value, code.node.dtype)
-        return Rewriter.replacing(changes)(format.body)
+        return Rewriter.replacing(changes)(Rewriter(self.fused)(format.body))
+
+    def fused(self, value: Expr) -> Expr:
+        """Of two products that are added, the one that each value has for itself joins the addition."""
+        if value.op not in ("add", "sub") or value.dtype != "f32" or any(one.op != "mul" for one in value.args):
+            return value
+        own = {code.node for code, parts in self.arrangement.parts.items() if parts[0].plane.interleaved}
+        first, second = value.args
+        if own.isdisjoint(walk([second])):
+            return apply("fma", *first.args, second if value.op == "add" else -second.args[0] * second.args[1])
+        return value
 
     def entry(self, part: Part) -> Expr:
         """The word that holds a part, moved down to it."""

@@ -7,7 +7,15 @@ from deg.compiler.dtypes import FP8
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.program import Domain
 from deg.compiler.schedules.parts.emit import Context
-from deg.compiler.schedules.parts.factors import Product, is_direct, operand_type, separate, separate_bytes, shared_span
+from deg.compiler.schedules.parts.factors import (
+    Product,
+    is_direct,
+    operand_type,
+    packed_bits,
+    separate,
+    separate_bytes,
+    shared_span,
+)
 from deg.compiler.schedules.parts.places import extent_of
 from deg.compiler.schedules.tiles import ContractShape
 
@@ -67,6 +75,7 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
         block=blocks.size if blocks else 0,
         copies=context.typical(count_of(layout.batch, domain)) or 1,
         packed=0 if blocks else max(shared_span(one.right, one.bound) for one in products),
+        packed_bits=max(packed_bits(one.right) for one in products),
         plain_left=plain_left,
     )
 

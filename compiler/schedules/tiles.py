@@ -55,6 +55,8 @@ class ContractShape:
     """If not 0, each block of this many terms is summed alone and then scaled. A tile's `depth` is one block."""
     packed: int = 0
     """If the right operand's neighbouring terms share words: the depth at which each has a fixed place in its word."""
+    packed_bits: float = 0
+    """Of a value of such an operand, with its share of the scales."""
     plain_left: bool = False
     """As `plain`, of the left operand alone."""
 

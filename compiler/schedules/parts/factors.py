@@ -140,6 +140,12 @@ def shared_span(operand: Expr, bound: Expr) -> int:
     return max(spans)
 
 
+def packed_bits(operand: Expr) -> float:
+    """The bits that a value takes in the widest packed tensor that it reads. Else 0."""
+    formats = [stored.packing.format for one in loads_in([operand]) if (stored := one.attr.stored) and stored.packing]
+    return max((8 * one.block_bytes / one.values for one in formats), default=0)
+
+
 def is_direct(operand: Expr) -> bool:
     """Whether it is read as it is stored, in a type that matrix units take."""
     stored = DTYPES[operand.args[0].dtype] if operand.op == "convert" and operand.args[0].op == "load" else None

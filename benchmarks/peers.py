@@ -24,7 +24,9 @@ def peers_of(work: Workload) -> dict[str, Peer]:
                 "torch": lambda past_k, past_v, present_k, present_v: (present_k.copy_(past_k), present_v.copy_(past_v))
             }
         case "linear" | "linear_small":
-            return {"cuBLAS": lambda x, w, y: torch.mm(x, w.T, out=y)}
+            return {"cuBLAS, dense" if work.format else "cuBLAS": lambda x, w, y: torch.mm(x, w.T, out=y)}
+        case "linear_fp8":
+            return {"cuBLAS": _in_fp8}
         case "swiglu":
             return {"cuBLAS": lambda x, w_gate, w_up, **_: functional.silu(x @ w_gate.T) * (x @ w_up.T)}
         case "fork_attention" if work.integers["plen"][0]:
@@ -40,6 +42,11 @@ def peers_of(work: Workload) -> dict[str, Peer]:
                 if work.sizes["L"] > 1 or form != "chunk"
             }
     return {}
+
+
+def _in_fp8(x: Tensor, xs: Tensor, w: Tensor, ws: Tensor, y: Tensor) -> Tensor:
+    """cuBLAS wants the scales of `x` by columns. They are random, so it reads them so as they lie."""
+    return torch._scaled_mm(x, w.T, xs.view(xs.shape[::-1]).T, ws.T, out_dtype=y.dtype)
 
 
 def _own_keys(kind: SDPBackend, q: Tensor, ok: Tensor, ov: Tensor, **_: Tensor) -> Tensor:

@@ -7,20 +7,25 @@ import json
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import timing
 import torch
 from peers import peers_of
 from plain_triton import scaled
-from workloads import OTHERS, WORKLOADS, Workload
+from workloads import OTHERS, QUANTISED, WORKLOADS, Workload
 
 import deg
+from deg.blocks import random_blocks
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Any]
+
+_TYPES = {"half": torch.bfloat16, "bf16": torch.bfloat16, "i32": torch.int32, "e4m3": torch.float8_e4m3fn}
 
 
 def time_in_torch(call: Callable[..., Any], sets: list[Tensors], calls: int) -> float:
@@ -41,17 +46,20 @@ def ceilings() -> tuple[float, float]:
 
 
 def torch_sets(work: Workload) -> list[Tensors]:
-    spec, first = deg.ops[work.kernel].spec, {}
+    spec = deg.ops[work.kernel].spec
+    first: Tensors = {}
     for name, (shape, dtype) in work.tensors(spec).items():
         if name in work.integers:
             first[name] = torch.tensor(work.integers[name], dtype=torch.int32, device="cuda")
+        elif name == "w" and work.format:
+            first[name] = random_blocks(work.format, list(shape), np.random.default_rng(0)).to("cuda")
         else:
             noise = torch.from_numpy(timing.noise_for(name, shape, len(first))).cuda()
-            noise = noise.to({"half": torch.bfloat16, "i32": torch.int32}.get(dtype, noise.dtype))
+            noise = noise.to(_TYPES.get(dtype, noise.dtype))
             first[name] = noise.repeat(-(-torch.Size(shape).numel() // len(noise)))[: torch.Size(shape).numel()].view(
                 shape
             )
-    return [{name: tensor.clone() for name, tensor in first.items()} for _ in range(timing.sets_for(work))]
+    return [{name: timing.copy_of(tensor) for name, tensor in first.items()} for _ in range(timing.sets_for(work))]
 
 
 def measure(work: Workload, backends: tuple[str, ...]) -> dict[str, float]:
@@ -60,7 +68,7 @@ def measure(work: Workload, backends: tuple[str, ...]) -> dict[str, float]:
     times = {}
     for name, peer in peers_of(work).items():
         try:
-            times[name] = time_in_torch(peer, sets, calls)
+            times[name] = time_in_torch(peer, torch_sets(replace(work, format=None)) if work.format else sets, calls)
         except RuntimeError as refusal:
             click.echo(f"{work.name}: {name} did not run: {refusal}", err=True)
     for backend in backends:
@@ -103,7 +111,7 @@ def main(output: Path, pattern: str, backends: tuple[str, ...]) -> None:
     if "triton" in backends:
         x = torch.ones(8, 4096, device="cuda")
         results["host"]["A plain Triton kernel of three arguments"] = host_microseconds(lambda: scaled(x, 2.0))
-    for work in (one for one in (*WORKLOADS, *OTHERS) if re.search(pattern, one.name)):
+    for work in (one for one in (*WORKLOADS, *QUANTISED, *OTHERS) if re.search(pattern, one.name)):
         floor = max(work.traffic(deg.ops[work.kernel].spec) / bandwidth, work.flops / rate)
         times = {"floor": floor} | measure(work, backends)
         results["times"][work.name] = {name: round(value, 1) for name, value in times.items()}

@@ -10,6 +10,7 @@ import numpy as np
 from workloads import Workload
 
 import deg
+from deg.blocks import random_blocks
 from deg.compiler.dtypes import DTYPES
 
 _BEYOND_THE_CACHE = 2e8  # bytes
@@ -25,11 +26,19 @@ def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[s
             first[name] = device.array(np.array(work.integers[name], np.int32))
         elif spec.parameters[name].kind == "out":
             first[name] = device.zeros(shape, half if dtype == "half" else dtype)
+        elif name == "w" and work.format:
+            first[name] = device.array(random_blocks(work.format, list(shape), np.random.default_rng(0)))
         else:
             noise = noise_for(name, shape, len(first))
             noise = noise.astype(DTYPES[half if dtype == "half" else dtype].numpy)
             first[name] = device.array(np.resize(noise, shape))
-    return [first, *({name: array.copy() for name, array in first.items()} for _ in range(sets_for(work) - 1))]
+    return [first, *({name: copy_of(array) for name, array in first.items()} for _ in range(sets_for(work) - 1))]
+
+
+def copy_of(tensor: Any) -> Any:
+    if isinstance(tensor, deg.Packed):
+        return deg.Packed(copy_of(tensor.data), tensor.packing)
+    return tensor.clone() if hasattr(tensor, "clone") else tensor.copy()
 
 
 def sets_for(work: Workload) -> int:

@@ -1,11 +1,16 @@
 """The workloads behind the published figures, as sizes of the library's kernels."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+import deg
+from deg import Format
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.ir import host
+
+_GGUF = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Workload:
     wanted: tuple[str, ...] = ()
     """The optional tensors that it passes."""
     flops: float = 0
+    format: Format | None = None
+    """Of its tensor `w`, if that is packed."""
 
     def tensors(self, spec: Spec) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and type of each tensor that it passes, with `half` for the 16-bit type."""
@@ -35,8 +42,11 @@ class Workload:
 
     def traffic(self, spec: Spec) -> int:
         """The bytes that it must read and write."""
+        sizes = {"half": 2, "bf16": 2, "u8": 1, "e4m3": 1}
+        packed = {"w": self.format.block_bytes / self.format.values} if self.format else {}
         return sum(
-            math.prod(shape) * {"half": 2, "u8": 1}.get(dtype, 4) * (2 if spec.parameters[name].kind == "inout" else 1)
+            round(math.prod(shape) * packed.get(name, sizes.get(dtype, 4)))
+            * (2 if spec.parameters[name].kind == "inout" else 1)
             for name, (shape, dtype) in self.tensors(spec).items()
         )
 
@@ -52,6 +62,17 @@ def _norm(rows: int, width: int, kernel: str = "rms_norm") -> Workload:
 def _linear(m: int, n: int, k: int, kernel: str = "linear") -> Workload:
     flops = 2 * m * n * k * (2 if kernel == "swiglu" else 1)
     return Workload(f"{kernel} M{m} N{n} K{k}", kernel, {"M": m, "N": n, "K": k}, flops=flops)
+
+
+def _packed(name: str, m: int) -> Workload:
+    work = _linear(m, 14336, 4096, "linear_small" if m <= 16 else "linear")
+    format = (deg.ops if name in _GGUF else deg.load(Path(__file__).with_name("nf4.deg")))[name]
+    assert isinstance(format, Format)
+    return replace(work, name=f"{work.kernel} {name} M{m}", format=format)
+
+
+def _fp8(m: int, n: int, k: int) -> Workload:
+    return replace(_linear(m, n, k, "linear_fp8"), flops=m * n * k)  # fp8 runs at twice the rate of bf16
 
 
 def _forks(
@@ -98,6 +119,14 @@ WORKLOADS = [
     _forks("decode B1 N32768", 1, 1, 32768),
     _forks("prefill L4096", 1, 4096, 4096),
     *(_delta(*sizes) for sizes in ((64, 1), (64, 32), (1, 4096))),
+]
+
+QUANTISED = [
+    *(_packed(name, 1) for name in (*_GGUF, "nf4")),
+    _packed("q4_k", 16),
+    *(_packed(name, 512) for name in ("q4_k", "q8_0")),
+    _fp8(16, 14336, 4096),
+    _fp8(4096, 4096, 4096),
 ]
 
 # Kernels and sizes for which nothing was tuned.

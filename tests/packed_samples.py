@@ -81,6 +81,7 @@ OWN = {
     "nf4": (_nf4, "f4", [0]), "three_bits": (_three_bits, ml_dtypes.bfloat16, [0, 2]),
     "sign_and_size": (_sign_and_size, "f2", [8]), "grid": (_grid, "f2", [0]), "ternary": (_ternary, "f2", [8]),
     "palette": (_palette, "f2", [0, 2, 4, 6]), "wide_codes": (_wide_codes, "f2", []),
+    "bare_floats": (lambda blocks: _field(blocks, 0, 32, ml_dtypes.bfloat16), ml_dtypes.bfloat16, range(0, 32, 2)),
 }  # fmt: skip
 
 

@@ -64,10 +64,10 @@ class _Shader(Listing):
         self.butterflies: dict[Butterfly, int] = {}
         """Each with the highest base at which it runs."""
         self.tables: dict[Table, str] = {}
-        others = {tensor.buffer for tensor in kernel.tensors if not tensor.packing or tensor.packing.stored[1] % 4}
+        ragged = {tensor.buffer for tensor in kernel.tensors if not tensor.packing or tensor.packing.stored[1] % 4}
         self.storage = {
             one.name: Storage(
-                self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1), one.name not in others
+                self.namer.suffixed(one.name, "_data"), one.writable, pieces.get(one.name, 1), one.name not in ragged
             )
             for one in kernel.buffers
         }

@@ -5,6 +5,7 @@ every place in the block at once, on integers whose bits say where they came fro
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Code:
     def width(self) -> int:
         return self.bits.shape[1]
 
-    @property
+    @cached_property
     def period(self) -> int:
         """How many neighbouring values share it."""
         count = len(self.bits)

@@ -36,6 +36,10 @@ def ragged_steps(x: T[M, L, N, C], count: i32[M, L], *, y: out(f32[M, L, C])):
 @kernel(batch=M)
 def small_sums(x: T[M, C], shift: i8[C], *, y: out(f32[M, C])):
     y[m, c] = sum(x[m, j] * ((shift[j] + j) % 3) for j in C) * c
+
+@kernel(batch=M)
+def operand_in_registers(x: T[M, K], w: u4[N, K], scale: T[N], *, y: out(f32[M, N])):
+    y[m, n] = sum(x[m, k] * T((w[n, k] - 8) * scale[n]) for k in K)
 """
 CASES = {
     "two_layouts": dict(N=16, K=64),
@@ -44,6 +48,7 @@ CASES = {
     "short_sum": dict(N=2048, K=256),
     "ragged_steps": dict(L=3, N=16, C=32),
     "small_sums": dict(C=8),
+    "operand_in_registers": dict(N=256, K=1024),
 }
 
 

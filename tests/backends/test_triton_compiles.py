@@ -66,6 +66,10 @@ def test_tables_and_small_types_compile(gpu, instructions, tmp_path):
     assert printed_by(compile_small_things, gpu, tmp_path) == ["compiled", *instructions.split()]
 
 
+def test_a_step_ends_with_its_operands_in_registers_read(tmp_path):
+    assert printed_by(last_waits, "sm_90", tmp_path) == ["0", "0"]
+
+
 def test_every_tile_for_fp8_uses_one_kind_of_instruction(tmp_path):
     """The other kind sums in more bits, so a row's bits would follow the tile."""
     assert printed_by(list_fp8_instructions, "sm_90", tmp_path) == ["wgmma.mma_async.e4m3"]
@@ -195,6 +199,20 @@ def count_packed_additions(gpu):
     with tempfile.TemporaryDirectory() as folder:
         code = compile_function(plan.kernels[0], plan, gpu, folder).asm["ptx"]
     print(code.count("add.s16x2"), code.count("add.s16 h1"))
+
+
+def last_waits(gpu):
+    """Of the smallest and the largest tile: how many matrix instructions may still run as the loop goes round."""
+    sizes, types = (("K", 1024), ("N", 4096), ("GROUPS", 8)), (("T", "bf16"),)
+    plan = plan_for(elaborate(library()["linear_int4"], Variant(sizes, types)), GPUS[gpu][1])
+    for rows in (1, 4096):
+        with tempfile.TemporaryDirectory() as folder:
+            kernel = plan.launches({"M": rows, "group": 128})[0].kernel
+            code = compile_function(kernel, plan, gpu, folder).asm["ptx"]
+        after = code[code.rindex("wgmma.mma_async") :]
+        print(
+            re.findall(r"wait_group\.sync\.aligned (\d+)", after[: re.search(r"bra\S*\s+\$L__BB", after).start()])[-1]
+        )
 
 
 if __name__ == "__main__":

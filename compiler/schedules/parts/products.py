@@ -57,7 +57,7 @@ def load_operand(code: Emitter, value: Expr, product: Product, side: Side, terms
     place = Place(code.named(product.bound.attr, terms.low + at), inside, *product.ends)
     found = zeroed(code.value(value, side.scope | {product.bound: place}), inside)
     found = (
-        node("decoded", "f32", (unrounded(found),))
+        node("decoded", "f32", (convert(unrounded(found), "f32"),))
         if is_decoded(value) and shared_span(value, product.bound)
         else found
     )

@@ -52,7 +52,8 @@ def load_words_once(kernel: Kernel) -> Kernel:
 
 def _spread(fetch: Expr, divided: Rewriter) -> Expr | None:
     """The same, from a fetch that has each word once, if there are fewer of those and they step evenly."""
-    if not (axes := axes_of(fetch)) or not is_positional(fetch, last := axes[-1]):
+    # A vector is cheap to load as it is, and Triton 3.6 can fail to compile the loops that share a reshaped one.
+    if len(axes := axes_of(fetch)) < 2 or not is_positional(fetch, last := axes[-1]):
         return None
     lane, (offset, mask) = last.lane, fetch.args
     reached = list(walk([offset], lambda one: one.dtype == "i64"))

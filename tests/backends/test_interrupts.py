@@ -65,7 +65,8 @@ def assert_whole_or_nothing(action, read, step=1, tries=TRIES):
         action()
     total, _ = interrupt(action, 0)
     outcomes = set()
-    for moment in np.unique(np.linspace(1, total + 1, tries).astype(int)):
+    # A wait for a busy GPU makes more calls than were counted, so the last moment never comes.
+    for moment in [*np.unique(np.linspace(1, total + 1, tries).astype(int)), 2**62]:
         before = read()
         passed, error = interrupt(action, moment)
         assert error or passed < moment, "the interrupt was lost"

@@ -132,7 +132,9 @@ class ShaderTiles(Rules):
             across = max(4 if rows > 2 else 1 if shape.packed_bits > 7 else 2, 32 // lanes)
             each = (4 if rows > 2 else 2) if self.large and shape.products == 1 else 1
             columns, terms = Axis("column", across * each, 1, across, each), Axis("k", lanes, 2, lanes, 1, log2(across))
-            return ContractTile(most, Axis("row", rows, 0), columns, terms, across * lanes, run=_PACKED_RUN)
+            return ContractTile(
+                most, Axis("row", rows, 0), columns, terms, across * lanes, run=_PACKED_RUN, clamps_rows=True
+            )
         run = VECTOR_BYTES // DTYPES[shape.dtype].size
         lanes = clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, min(self.threads, 128))
         each = 4 if self.large and shape.products == 1 else 2
@@ -178,7 +180,12 @@ class ShaderTiles(Rules):
         lanes = Axis("column", columns, 1, columns // vector, vector)
         axes = _beside("row", rows, lanes, threads), lanes, _in_registers("k", depth)
         return ContractTile(
-            most, *axes, threads, options=ShaderOptions(InFragments(matrix, down, across)), cooperative=True
+            most,
+            *axes,
+            threads,
+            options=ShaderOptions(InFragments(matrix, down, across)),
+            cooperative=True,
+            clamps_rows=bool(shape.packed),
         )
 
     def attend(self, shape: AttendShape) -> AttendTiles:

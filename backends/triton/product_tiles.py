@@ -67,9 +67,8 @@ _PACKED: dict[Numbers, float] = {
     (32, 64, 128, 4, 4, LOADS): 0.25,
     (16, 64, 256, 4, 3, LOADS): 0.14,
 }
-# A kernel's workgroups take their places while the last kernel's still run. Unless a core has room for two of each,
-# some cores get three, and the kernel takes half as long again.
-_WIDE_CODES: dict[Numbers, Numbers] = {(16, 64, 256, 4, 3, LOADS): (16, 64, 128, 4, 4, LOADS)}
+# With 5 to 7 bits, codes lie in two planes. A step of this tile reads enough of the narrow one to keep memory busy.
+_PACKED_DEEP = (16, 64, 512, 4, 3, LOADS)
 
 
 def _typically_few(shape: ContractShape) -> bool:
@@ -141,7 +140,8 @@ class ProductTiles(Rules):
         rows = most or 2**16
         usable = {tile: rate for tile, rate in _PACKED.items() if tile[0] <= rows and (self.hopper or tile[0] == 16)}
         tile = self.quickest(shape, rows, usable)
-        return self.choose(shape.key(most), _WIDE_CODES.get(tile, tile) if shape.packed_bits > 7 else tile, usable)
+        tile = _PACKED_DEEP if self.hopper and tile[0] == 16 and 5 < shape.packed_bits <= 7 else tile
+        return self.choose(shape.key(most), tile, [*usable, _PACKED_DEEP])
 
     def groups(self, shape: ContractShape, rows: int, tile: Numbers) -> int:
         return rows // tile[0] * -(-(shape.columns or 4096) * shape.products // tile[1]) * shape.copies
@@ -220,6 +220,6 @@ class ProductTiles(Rules):
         stages = clamp(self.target.shared_bytes // (depth * (2 * rows + columns * shape.products // 2)), 2, stages)
         axes = Axis("row", rows, 1), Axis("column", columns, 0), Axis("k", depth, 2)
         tma = form != LOADS and self.copies_blocks(shape)
-        return ContractTile(
-            None, *axes, min(32 * warps, 2 * columns), stages, tma=tma, options=TritonOptions(decodes_pairs=True)
-        )
+        # The next kernel's workgroups would take whichever places are free, and some cores would get three for two.
+        options = TritonOptions(decodes_pairs=True, launch_dependents=False)
+        return ContractTile(None, *axes, min(32 * warps, 2 * columns), stages, tma=tma, options=options)

@@ -98,7 +98,10 @@ def _kernel(
 
     def side(axis: Axis, indices: Domain, first: Expr, step: int, plain: bool) -> Side:
         first = code.let(f"first_{axis.name}", first, below=LARGEST_SIZE)
-        return Side(axis, code.places.along(axis, indices, first, step)[0], first if tile.tma and plain else None)
+        scope, valid = code.places.along(axis, indices, first, step)
+        clamps = tile.clamps_rows and axis is tile.rows and valid is not const(True)
+        reads = code.places.clamped(axis, indices, first) if clamps else None
+        return Side(axis, scope, first if tile.tma and plain else None, reads)
 
     def place(number: Expr) -> list[Sum]:
         which = const(0)

@@ -95,6 +95,8 @@ class ContractTile:
     """For a product in blocks: how many one step of its loop takes."""
     fetches_together: bool = False
     """Whether all of a step's blocks are fetched first. One product can then overlap the scaling of the last."""
+    clamps_rows: bool = False
+    """Whether rows past the end read the last one again. A mask on each load costs more than an address."""
 
     @property
     def strips(self) -> tuple[Axis, ...]:

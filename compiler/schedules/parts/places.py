@@ -89,6 +89,10 @@ class Placer:
         self.code.named(axis.name, count)
         return scope, valid
 
+    def clamped(self, axis: Axis, domain: Domain, first: Expr) -> Scope:
+        """As `along`, but lanes past the end repeat the last place, and so need no mask to read."""
+        return self.place(domain, minimum(first + axis.lane, maximum(extent_of(domain) - 1, 0)), const(True))
+
     def in_bands(self, number: Expr, row_tiles: Expr, column_tiles: Expr) -> tuple[Expr, Expr]:
         """The row and column of a tile. Rows go through the columns in bands, so both operands stay in cache."""
         band, within = self.split(number, [const(0), column_tiles * _BAND])

@@ -20,6 +20,8 @@ class Side(NamedTuple):
     scope: Scope
     first: Expr | None = None
     """If given, the operand is a plain matrix, read from this row on through a TMA descriptor."""
+    reads: Scope | None = None
+    """Where its operand is read, if that differs."""
 
 
 class Sum(NamedTuple):
@@ -55,7 +57,7 @@ def load_operand(code: Emitter, value: Expr, product: Product, side: Side, terms
     at = first + terms.axis.lane * max(terms.run, 1)
     inside = const(True) if (static(terms.length) or terms.length.multiple) % terms.step == 0 else at < terms.length
     place = Place(code.named(product.bound.attr, terms.low + at), inside, *product.ends)
-    found = zeroed(code.value(value, side.scope | {product.bound: place}), inside)
+    found = zeroed(code.value(value, side.scope | (side.reads or {}) | {product.bound: place}), inside)
     found = (
         node("decoded", "f32", (convert(unrounded(found), "f32"),))
         if is_decoded(value) and shared_span(value, product.bound)

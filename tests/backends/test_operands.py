@@ -57,9 +57,10 @@ def test_results_with_operands_computed_first(name, rows, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "rows", "passes"),
-    [("gated", 1, 1), ("weights_of_8_bits", 128, 0), ("weights_of_8_bits", 129, 1), ("weights_of_4_bits", 129, 2)],
+    [("gated", 1, 1), ("weights_of_8_bits", 128, 0), ("weights_of_8_bits", 129, 1), ("weights_of_4_bits", 129, 1)],
 )
 def test_which_operands_get_a_pass(name, rows, passes):
+    """Weights that share their words are decoded in registers, however many rows there are."""
     schedules = [launch.kernel.schedule for launch in launches(name, rows, N=1024, K=256)[1]]
     assert schedules == ["rows"] * passes + ["contract"]
 

@@ -24,7 +24,9 @@ async function start() {
     progress.value += bytes;
     say(`Downloading the model: ${megabytes(progress.value)} of ${megabytes(progress.max)} MB`);
   }
-  const [vocabulary, ...shards] = await Promise.all(files.map((file) => download(file.name, file.bytes, arrived)));
+  const downloads = files.map((file) => download(file.name, file.bytes, arrived));
+  await Promise.allSettled(downloads); // or one's progress would be written over another's error
+  const [vocabulary, ...shards] = await Promise.all(downloads);
   const tokenizer = new Tokenizer(parse(vocabulary));
   const model = new Model(deg, config, new Map(shards.flatMap(readWeights)), dtype);
   await deg.synchronize();

@@ -1,7 +1,9 @@
 """What the tests share: where things are, and kernels from text."""
 
+import gc
 import os
 import shutil
+import sys
 import tempfile
 import textwrap
 from functools import cache
@@ -58,3 +60,21 @@ def load_text(text):
         path = Path(folder, "test.deg")
         path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return deg.load(path)
+
+
+def calls_in(action):
+    count = 0
+
+    def tally(*_):
+        nonlocal count
+        count += 1
+
+    gc.disable()  # or each expression that earlier tests left would count as a call, if it were freed meanwhile
+    previous = sys.gettrace()
+    sys.settrace(tally)
+    try:
+        action()
+    finally:
+        sys.settrace(previous)
+        gc.enable()
+    return count

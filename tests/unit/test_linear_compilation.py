@@ -4,8 +4,7 @@ import long_specs
 import numpy as np
 import pytest
 from calls import assert_close, call, ints, normal
-from support import HOPPER, load_text, parse_text
-from test_linear_work import calls_in
+from support import HOPPER, calls_in, load_text, parse_text
 
 from deg import UnsupportedError
 from deg.backends.code import plan_for, shader_for, triton_for

@@ -1,12 +1,9 @@
 """Loading a spec and running it on the reference take work in step with its length. Work is counted in calls."""
 
-import gc
-import sys
-
 import numpy as np
 import pytest
 from calls import assert_close, call, ints, normal
-from support import SPECS, load_text, parse_text
+from support import SPECS, calls_in, load_text, parse_text
 
 SQUARE = "@kernel\ndef f(x: f32[N, N], *, y: out(f32[N, N])):\n d0[i, j] = x[i, j]\n"
 
@@ -63,24 +60,6 @@ SHAPES = {
         + f" y[i, j] = d{count}[i, j]"
     ),
 }
-
-
-def calls_in(action):
-    count = 0
-
-    def tally(*_):
-        nonlocal count
-        count += 1
-
-    gc.disable()  # or each expression that earlier tests left would count as a call, if it were freed meanwhile
-    previous = sys.gettrace()
-    sys.settrace(tally)
-    try:
-        action()
-    finally:
-        sys.settrace(previous)
-        gc.enable()
-    return count
 
 
 @pytest.mark.parametrize("shape", SHAPES)

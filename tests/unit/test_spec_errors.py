@@ -1,15 +1,13 @@
 """Mistakes in specs: the full text of each error, the limits, and text that has been damaged at random."""
 
 import contextlib
-import gc
 import random
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, SPECS, load_text, parse_text
+from support import ROOT, SPECS, calls_in, load_text, parse_text
 
 import deg
 from deg import SpecError
@@ -181,21 +179,14 @@ GROWING = {
 def test_compiling_grows_linearly(form):
     def cost(count):
         """The Python calls made, the nodes held, and the code written."""
-        calls = 0
+        spec, code = None, ""
 
-        def tally(*_):
-            nonlocal calls
-            calls += 1
-
-        gc.collect()  # or each expression that earlier tests left would count as a call, if it were freed meanwhile
-        previous = sys.gettrace()
-        sys.settrace(tally)
-        try:
-            specs = parse_text(GROWING[form](count))
-            spec = next(iter(specs.values()))
+        def compile_it():
+            nonlocal spec, code
+            spec = next(iter(parse_text(GROWING[form](count)).values()))
             code = "".join(generated_code(spec, Variant()))
-        finally:
-            sys.settrace(previous)
+
+        calls = calls_in(compile_it)
         stores = stores_in(elaborate(spec, Variant()).body)
         return calls, len(list(walk(part for store in stores for part in store.expressions))), len(code)
 

@@ -26,6 +26,15 @@ def kv_update(a):
     return {"present_k": _appended(a.past_k, a.key, a.pos), "present_v": _appended(a.past_v, a.value, a.pos)}
 
 
+def ragged_append(a):
+    k, v, size = a.k.clone(), a.v.clone(), a.k.shape[1]
+    for token, (row, at) in enumerate(zip(a.seq.tolist(), a.pos.tolist(), strict=True)):
+        if row in range(len(a.table)) and at // size in range(a.table.shape[1]):
+            if (page := int(a.table[row, at // size])) in range(len(k)):
+                k[page, at % size], v[page, at % size] = a.key[token], a.value[token]
+    return {"k": k, "v": v}
+
+
 def _causal(now, count, window):
     """[queries, keys]: whether the query at each position of `now` sees each of `count` keys."""
     age = now[:, None] - torch.arange(count)
@@ -70,18 +79,27 @@ def cached_attention(a):
     return _stacked(rows, ["o"])
 
 
+def _over_pages(a, row, pages, now):
+    k, v = (x[pages].flatten(0, 1).transpose(0, 1) for x in (a.k, a.v))
+    alibi, cap = a.slope[:, None, None] * (torch.arange(k.shape[1]) - now[:, None]), a.get("softcap", 0)
+
+    def change(scores):
+        return (cap * torch.tanh(scores / cap) if cap else scores) + alibi
+
+    return _attend(a, row, k, v, _causal(now, k.shape[1], a.get("window", 0)), change, a.sink)[0]
+
+
 def paged_attention(a):
-    rows, cap = [], a.get("softcap", 0)
-    for row, (pages, length) in enumerate(zip(a.table, a.length, strict=True)):
-        k, v = (x[pages].flatten(0, 1).transpose(0, 1) for x in (a.k, a.v))
-        now = torch.arange(length - a.q.shape[1], length)
-        alibi = a.slope[:, None, None] * (torch.arange(k.shape[1]) - now[:, None])
+    now = a.length[:, None] + torch.arange(-a.q.shape[1], 0)
+    return {"o": torch.stack([_over_pages(a, row, pages, now[row]) for row, pages in enumerate(a.table)])}
 
-        def change(scores, alibi=alibi):
-            return (cap * torch.tanh(scores / cap) if cap else scores) + alibi
 
-        rows.append(_attend(a, row, k, v, _causal(now, k.shape[1], a.get("window", 0)), change, a.sink))
-    return _stacked(rows, ["o"])
+def ragged_attention(a):
+    o = torch.zeros_like(a.q)
+    for row, pages in enumerate(a.table):
+        if (mine := a.seq == row).any():
+            o[mine] = _over_pages(a, mine, pages, a.pos[mine])
+    return {"o": o}
 
 
 def _merged(values, sums, base):

@@ -51,6 +51,7 @@ def test_a_doubt_has_its_reason(line, reason):
 def test_the_library_is_proved_but_where_a_row_uses_its_number():
     programs = (elaborate(spec, variant_of(spec, spec.cases[0])) for spec in library().values())
     doubted = {program.name: reasons for program in programs if (reasons := invariance.doubts(program))}
+    assert "same element" in doubted.pop("ragged_append")[0]  # two tokens may name one slot
     assert doubted.keys() == {"kv_append", "kv_update"}  # they read `pos[b % P]`
     assert all("own number" in reason for reasons in doubted.values() for reason in reasons)
 

@@ -72,7 +72,7 @@ def test_the_manual_leads_from_a_spec_to_a_result(page, serve, tmp_path, monkeyp
 def test_the_manuals_other_examples_run(open_session, library_module):
     js = open_session(library_module)
     js.run("console.assert = (holds) => { if (!holds) throw new Error('an example is wrong'); }")
-    assert len(examples("js")) == 4
+    assert len(examples("js")) == 5
     for example in examples("js"):
         js.run(example)
 
@@ -147,6 +147,28 @@ def test_the_page_checks_each_case_and_shows_specs_as_text(page, serve, tmp_path
     page.get_by_role("link", name="twice").click()
     page.locator("#wgsl", has_text="def twice").wait_for()
     assert "fail: x is not within 0" in page.inner_text("#cases")
+
+
+LOSE_THE_DEVICE_ONCE = """
+    const { createBindGroup } = GPUDevice.prototype;
+    GPUDevice.prototype.createBindGroup = function (layout) {
+        GPUDevice.prototype.createBindGroup = createBindGroup;
+        this.destroy();
+        return this.createBindGroup(layout);
+    };
+"""
+
+
+@pytest.mark.parametrize("mishap", ["HTTP 404", "device was lost"])
+def test_the_page_blames_only_the_case_that_failed(page, serve, tmp_path, mishap):
+    module = build_text(tmp_path, "@kernel\n@case(N=3)\n@case(N=4)\ndef twice(x: inout(i32[N])):\n    x[n] = 2 * x[n]")
+    if mishap == "HTTP 404":
+        page.route("**/*N3*.wgsl", lambda route: route.fulfill(status=404))
+    else:
+        page.add_init_script(LOSE_THE_DEVICE_ONCE)
+    page.goto(f"{serve(module)}/")
+    page.wait_for_selector("body[data-done]")
+    assert re.search(rf"N=3\s+fail: .*{mishap}.*\s+N=4\s+pass", page.inner_text("#cases"))
 
 
 def test_the_page_says_when_there_is_no_webgpu(page, serve, app):

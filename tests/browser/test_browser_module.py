@@ -256,6 +256,8 @@ def test_a_wrapped_buffer_is_used_in_place_and_never_destroyed(js):
         ("const view = x.slice(0); x.free(); await view.read()", "has been freed"),
         ("deg.tensor([1, 2, 3], [4])", "the tensor has 4 elements of f32, and the data has 3"),
         ("deg.tensor([1.5], [1], 'i32')", "the data holds 1.5, which is not a value of i32"),
+        ("deg.tensor(new BigInt64Array([2n ** 32n + 5n]), [1])", "holds 4294967301, which is not a value of i32"),
+        ("deg.scope(async () => {})", "not async"),
         ("deg.tensor([[1]], [1])", "the data holds an instance of Array"),
         ("deg.zeros([2, -1])", "a shape is an array of whole numbers"),
         ("deg.zeros([1], 'float32')", "a dtype is one of f32,"),
@@ -342,11 +344,59 @@ def test_a_failure_ends_when_its_tensor_is_wholly_replaced(js, again, ends):
         ("new Uint16Array([65535])", ["i32", 65535]),
         ("new Uint8ClampedArray([255])", ["u8", 255]),
         ("new (class extends Int32Array {})([16777217])", ["i32", 16777217]),
+        ("new BigInt64Array([-16777217n])", ["i32", -16777217]),
+        ("new BigUint64Array([2n ** 31n - 1n])", ["i32", 2**31 - 1]),
+        ("[151935n]", ["i32", 151935]),
         ("new Float64Array([0.5])", ["f32", 0.5]),
     ],
 )
 def test_a_typed_array_of_integers_stays_integers(js, data, want):
     assert js.run(f"const x = deg.tensor({data}, [1]); return [x.dtype, ...(await values(x))]") == want
+
+
+def test_64_bit_ids_pick_rows(js):
+    script = """
+        const ids = deg.tensor(new BigInt64Array([2n, 0n]), [2]), table = counting([3, 256], "i32");
+        const first = await values(deg.ops.pick(table, ids));
+        ids.write([1n, 2n]);
+        return [first, await values(deg.ops.pick(table, ids)), await values(deg.tensor([3n, 0.5], [2], "f16"))];
+    """
+    assert js.run(script) == [[767, 255], [511, 767], [3, 0.5]]
+
+
+def test_a_scope_frees_what_it_made_and_does_not_return(js):
+    script = """
+        const outside = counting([4]), made = {};
+        const result = deg.scope(() => {
+            made.inner = deg.scope(() => deg.ops.affine((made.data = counting([4]))));
+            made.zeros = deg.zeros([4]);
+            made.copy = outside.copy();
+            made.viewed = deg.ops.affine(made.inner);
+            made.recorded = (made.graph = deg.record(() => deg.ops.affine(outside))).result;
+            return { list: [new Map([[0, made.viewed.slice([1, 3])]])], graph: made.graph };
+        });
+        try {
+            deg.scope(() => (made.thrown = counting([4])).reshape([5]));
+        } catch {}
+        made.graph.replay();
+        delete made.graph;
+        const read = async ([name, x]) => [name, await values(x).catch((error) => error.message)];
+        return Object.fromEntries(await Promise.all(Object.entries({ ...made, outside }).map(read)));
+    """
+    freed = dict.fromkeys(["data", "inner", "zeros", "copy", "thrown"], "the tensor to read has been freed")
+    assert js.run(script) == freed | {"viewed": [3, 7, 11, 15], "recorded": [1, 3, 5, 7], "outside": [0, 1, 2, 3]}
+
+
+def test_scopes_reuse_their_memory_and_may_return_a_read(js):
+    script = """
+        const own = await load({ device: await newDevice() });
+        const step = () => own.scope(() => own.ops.affine(own.ops.affine(counting([4], "f32", own))).read());
+        await step();
+        const calls = spy(own.device, "createBuffer"), results = [];
+        for (let count = 0; count < 20; count++) results.push(String(await step()));
+        return [[...new Set(results)], calls.createBuffer];
+    """
+    assert js.run(script) == [["3,7,11,15"], 20]  # each read has a buffer of its own
 
 
 def test_zeros_inside_a_graph_is_cleared_once_and_a_copy_at_each_replay(js):

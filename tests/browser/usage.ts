@@ -16,6 +16,10 @@ export async function use(device: GPUDevice): Promise<unknown[]> {
   const nothing: void = deg.ops.advance(ids);
   const recorded: Tensor<"f16"> = deg.record(() => deg.ops.embedding(x.slice(0, [0, 1]), ids)).result;
 
+  const wide: Tensor<"i32"> = deg.tensor(new BigInt64Array(1), [1]);
+  const kept: Tensor<"f16"> = deg.scope(() => deg.ops.embedding(x, wide));
+  kept.free();
+
   const w = deg.packed(new Uint8Array(144), [1, 256], "q4_k");
   deg.ops.linear(x, w.slice([0, 1]));
 

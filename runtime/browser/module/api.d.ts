@@ -19,10 +19,10 @@ export interface Values {
 export type DType = keyof Values;
 
 /**
- * Numbers are converted. These are taken as bits: buffers, a Uint8Array for fp8, a Uint16Array for 16-bit types, and a
- * Uint32Array for i32.
+ * Numbers and bigints are converted. These are taken as bits: buffers, a Uint8Array for fp8, a Uint16Array for 16-bit
+ * types, and a Uint32Array for i32.
  */
-export type Data = ArrayLike<number> | readonly boolean[] | ArrayBuffer | DataView;
+export type Data = ArrayLike<number | bigint> | readonly boolean[] | ArrayBuffer | DataView;
 
 /** For one axis: an index, which drops it; `[start, stop, step]` as in Python; or null for all of it. */
 export type Range = number | null | readonly [start?: number | null, stop?: number | null, step?: number];
@@ -91,6 +91,7 @@ export interface Library<Ops> {
   readonly ops: Ops;
   /** Copies data to the device. The type defaults to one that holds a typed array's elements, and else to f32. */
   tensor(data: Int32Array | Uint32Array | Int16Array | Uint16Array, shape: readonly number[]): Tensor<"i32">;
+  tensor(data: BigInt64Array | BigUint64Array | readonly bigint[], shape: readonly number[]): Tensor<"i32">;
   tensor(data: Int8Array, shape: readonly number[]): Tensor<"i8">;
   tensor(data: Uint8Array | Uint8ClampedArray, shape: readonly number[]): Tensor<"u8">;
   tensor(data: Float16Array, shape: readonly number[]): Tensor<"f16">;
@@ -107,6 +108,11 @@ export interface Library<Ops> {
   packed(bytes: Uint8Array | DataView | ArrayBuffer, shape: readonly number[], format: string): Packed;
   /** Captures the calls that `calls` makes, and runs none of them. It must not be async. */
   record<Result>(calls: () => Result): Graph<Result>;
+  /**
+   * Runs `calls`, then frees every tensor that it made, but for those in what it returns. It must not be async, but it
+   * may return the promise of a `read`.
+   */
+  scope<Result>(calls: () => Result): Result;
   /** Resolves once every earlier call has been submitted to `device.queue`. */
   flush(): Promise<void>;
   /** Waits for all the work so far. Rejects if any since the last `synchronize` failed. */

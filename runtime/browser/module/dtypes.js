@@ -77,7 +77,10 @@ export const FORMATS = {
   },
   e4m3: fp8(3, 7, 126, NaN),
   e5m2: fp8(2, 15, 123, Infinity),
-  i32: integers(Int32Array, -(2 ** 31), 2 ** 31 - 1, ["Int32Array", "Uint32Array", "Int16Array", "Uint16Array"]),
+  i32: integers(Int32Array, -(2 ** 31), 2 ** 31 - 1, [
+    ...["Int16Array", "Int32Array", "BigInt64Array"],
+    ...["Uint16Array", "Uint32Array", "BigUint64Array"],
+  ]),
   u32: integers(Uint32Array, 0, 2 ** 32 - 1),
   i16: integers(Int16Array, -(2 ** 15), 2 ** 15 - 1),
   u16: integers(Uint16Array, 0, 2 ** 16 - 1),
@@ -94,6 +97,7 @@ export function formatOf(dtype) {
 
 /** The type for data that comes without one. A subclass has its base's tag. @param {any} data */
 export function usualType(data) {
+  if (Array.isArray(data) && typeof data[0] === "bigint") return "i32";
   const found = Object.entries(FORMATS).find(([, { arrays }]) => arrays.includes(data?.[Symbol.toStringTag]));
   return /** @type {DType} */ (found?.[0] ?? "f32");
 }
@@ -122,15 +126,16 @@ export function bytesOf(data, dtype, count) {
 
 /** @param {unknown} data @param {DType} dtype @returns {ArrayLike<number>} */
 function numbersIn(data, dtype) {
-  const isWide = data instanceof BigInt64Array || data instanceof BigUint64Array;
-  if (isWide || !(Array.isArray(data) || ArrayBuffer.isView(data))) {
+  if (!(Array.isArray(data) || ArrayBuffer.isView(data))) {
     throw new ArgumentError(`data is an array of numbers, a typed array of them or an ArrayBuffer, not ${shown(data)}`);
   }
   const values = /** @type {number[]} */ (data);
   const { range } = FORMATS[dtype];
-  if (!range && !Array.isArray(data)) return values;
+  let hasBigInts = data instanceof BigInt64Array || data instanceof BigUint64Array;
+  if (!range && !hasBigInts && !Array.isArray(data)) return values;
   for (const value of values) {
-    const number = typeof value === "boolean" ? +value : value;
+    hasBigInts ||= typeof value === "bigint";
+    const number = typeof value === "boolean" || typeof value === "bigint" ? Number(value) : value;
     if (
       typeof number !== "number" ||
       (range && !(Number.isInteger(number) && number >= range[0] && number <= range[1]))
@@ -138,5 +143,5 @@ function numbersIn(data, dtype) {
       throw new ArgumentError(`the data holds ${shown(value)}, which is not a value of ${dtype}`);
     }
   }
-  return values;
+  return hasBigInts ? Array.from(values, Number) : values;
 }

@@ -58,6 +58,7 @@ export class Kernel {
     const read = new Set(inputs.map(({ name }) => call.given.get(name)?.storage));
     const replaced = [...call.given.values()].filter(({ storage }) => !read.has(storage));
     context.perform(this.name, (batch) => this.#items(batch, call, variant, tensors), fresh, replaced);
+    for (const tensor of fresh) context.scopes.own(tensor);
 
     const names = new Set([...this.signature.results, ...call.wanted.map(({ name }) => name)]);
     const results = [...names].map((name) => tensors.get(name));

@@ -10,6 +10,7 @@ import { Pool, clear, upload } from "./memory.js";
 import { pack } from "./packed.js";
 import { Pipelines, fetchFile } from "./pipelines.js";
 import { Queue } from "./queue.js";
+import { Scopes } from "./scope.js";
 import { Tensor } from "./tensor.js";
 
 /** @import { Data, DType, Library, LoadOptions } from "./api.js" */
@@ -23,6 +24,7 @@ const VERSION = 1;
 export class Context {
   /** @type {Batch | null} */
   #recording = null;
+  scopes = new Scopes();
 
   /** @param {GPUDevice} device @param {Manifest} manifest @param {Record<string, () => URL>} shaders */
   constructor(device, manifest, shaders) {
@@ -80,14 +82,14 @@ export class Context {
     const bytes = bytesOf(data, dtype, product(dense(shape).shape));
     const tensor = Tensor.empty(this, shape, dtype);
     upload(this.queue, tensor.storage, 0, bytes);
-    return tensor;
+    return this.scopes.own(tensor);
   }
 
   /** @param {readonly number[]} shape @param {DType} [dtype] */
   zeros(shape, dtype = "f32") {
     const tensor = Tensor.empty(this, shape, dtype);
     clear(this.queue, tensor.storage);
-    return tensor;
+    return this.scopes.own(tensor);
   }
 }
 
@@ -109,6 +111,7 @@ export async function open(manifestUrl, shaders, options = {}) {
     zeros: context.zeros.bind(context),
     packed: (bytes, shape, format) => pack(context, bytes, shape, format),
     record: (calls) => context.record(calls),
+    scope: (calls) => context.scopes.run(calls),
     flush: () => context.queue.flush(),
     synchronize: () => context.queue.synchronize(),
     trim: () => context.pool.trim(),

@@ -34,6 +34,13 @@ export class Storage {
     return this;
   }
 
+  /** Lets go of its tensor's hold, once. */
+  free() {
+    if (this.freed) return;
+    this.freed = true;
+    this.release();
+  }
+
   release() {
     if (--this.#holders === 0) this.#onRelease?.();
   }

@@ -110,7 +110,7 @@ export class Tensor {
     const { context } = this.live("the tensor to copy");
     const twin = Tensor.empty(context, this.shape, this.dtype);
     context.perform("copy", () => copyItems(context, this, twin), [twin]);
-    return twin;
+    return context.scopes.own(twin);
   }
 
   /** @param {readonly number[]} shape */
@@ -129,9 +129,7 @@ export class Tensor {
   }
 
   free() {
-    if (this.storage.freed) return;
-    this.storage.freed = true;
-    this.storage.release();
+    this.storage.free();
   }
 
   /** @param {Layout} layout */

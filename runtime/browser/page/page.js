@@ -115,6 +115,11 @@ function nameOf({ adapterInfo: info, features }) {
   ];
 }
 
+const open = async () => /** @type {Deg} */ (/** @type {unknown} */ (await load()));
+
+/** A case may have cost the device, which is no fault of the next. @param {Deg} deg */
+const afterFailure = (deg) => deg.synchronize().then(() => deg, open);
+
 /** @param {Deg} deg @param {Kernel[]} kernels */
 async function runAll(deg, kernels) {
   const cases = kernels.flatMap((kernel) => kernel.cases);
@@ -126,6 +131,7 @@ async function runAll(deg, kernels) {
       if (!next) continue;
       summarise(`Running ${kernel.name}: case ${verdicts.size + 1} of ${cases.length}`);
       verdicts.set(next, await runCase(deg, kernel.name, next));
+      if (verdicts.get(next)?.status === "fail") deg = await afterFailure(deg);
       break;
     }
     progress.value = verdicts.size;
@@ -157,7 +163,7 @@ try {
   showKernel(kernels, manifest);
   byId("panes").hidden = false;
 
-  const deg = /** @type {Deg} */ (/** @type {unknown} */ (await load()));
+  const deg = await open();
   byId("gpu").textContent = nameOf(deg.device).filter(Boolean).join(" · ");
   await runAll(deg, kernels);
 } catch (error) {

@@ -39,6 +39,14 @@ const decoded = (text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(
 /** @param {Deg} deg @param {string} kernel @param {Case} one @returns {Promise<Verdict>} */
 export async function runCase(deg, kernel, one) {
   if (one.skipped) return { status: "skipped", detail: one.skipped };
+  const verdict = await attempt(deg, kernel, one);
+  // `synchronize` reports every failure since the last one, so none may be left for the next case's.
+  const late = await deg.synchronize().then(() => "", messageOf);
+  return late && verdict.status === "pass" ? { status: "fail", detail: late } : verdict;
+}
+
+/** @param {Deg} deg @param {string} kernel @param {Case} one @returns {Promise<Verdict>} */
+async function attempt(deg, kernel, one) {
   /** @type {Map<string, Tensor | Packed>} */
   const tensors = new Map();
   try {

@@ -29,9 +29,9 @@ def kv_update(a):
 def ragged_append(a):
     k, v, size = a.k.clone(), a.v.clone(), a.k.shape[1]
     for token, (row, at) in enumerate(zip(a.seq.tolist(), a.pos.tolist(), strict=True)):
-        if row in range(len(a.table)) and at // size in range(a.table.shape[1]):
-            if (page := int(a.table[row, at // size])) in range(len(k)):
-                k[page, at % size], v[page, at % size] = a.key[token], a.value[token]
+        listed = row in range(len(a.table)) and at // size in range(a.table.shape[1])
+        if listed and (page := int(a.table[row, at // size])) in range(len(k)):
+            k[page, at % size], v[page, at % size] = a.key[token], a.value[token]
     return {"k": k, "v": v}
 
 

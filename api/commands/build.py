@@ -9,6 +9,8 @@ from pathlib import Path
 from deg.backends import code
 from deg.backends.build import manifest
 from deg.backends.build.manifest import Json
+from deg.backends.build.profiles import Profile
+from deg.backends.compiled import Descriptor
 from deg.backends.shader import glslang
 from deg.commands import common, page
 from deg.commands.explain import explanation
@@ -23,18 +25,9 @@ from deg.compiler.ir.expr import deep_recursion, static
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import Program, Variant
 from deg.compiler.ir.tile import Kernel
-from deg.compiler.target import Target
-
-TARGETS = {
-    "wgsl": Target("wgsl", browser=True),
-    "glsl": Target("glsl", f64=True),
-    "spirv": Target("glsl", f64=True),
-    "triton": Target("triton", f64=True),
-}
-"""Ahead of time the device is not known, so these are limits that all meet."""
 
 SUBGROUPS = (0, 4, 32)
-"""A shader is written for devices with no subgroups, and with at least these sizes."""
+"""Unless its device is known, a shader is written for devices with no subgroups, and with at least these sizes."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +36,7 @@ class Task:
     kernel: str
     variant: Variant
     backend: str
+    profile: Profile
     explain: int
     """1 for the plan in words, and 2 for the IRs too."""
 
@@ -85,8 +79,8 @@ def build(task: Task) -> Built | Refused:
     try:
         program = elaborate(spec, task.variant)
         _ensure_possible(program)
-        plan = code.plan_for(program, TARGETS[task.backend])
-        entry = entry_for(plan, task.backend)
+        plan = code.plan_for(program, task.profile.target)
+        entry = entry_for(plan, task.backend, task.profile)
     except (ArgumentError, UnsupportedError) as refusal:
         return Refused(str(refusal))
     text = explanation(plan, task.backend, task.explain > 1) if task.explain else ""
@@ -94,22 +88,29 @@ def build(task: Task) -> Built | Refused:
     return Built(entry, text, cases, [packing for _, packing in task.variant.packed])
 
 
-def entry_for(plan: Plan, backend: str) -> Json:
+def entry_for(plan: Plan, backend: str, profile: Profile) -> Json:
+    def descriptor(one: Descriptor) -> Json:
+        shape = (plan.scratch | plan.program.tensors)[one.buffer].shape
+        return {"buffer": one.buffer, "shape": [*map(host.tree, shape)], "block": list(one.block)}
+
     def triton(kernel: Kernel) -> Json:
         function = code.triton_for(kernel, plan)
         buffers = [name for name, _ in function.buffers]
         launch = {"buffers": buffers, "parameters": function.parameters, "options": function.options}
+        launch |= {"descriptors": [*map(descriptor, function.descriptors)]} if function.descriptors else {}
         return {"function": function.name, "source": function.source, **launch}
 
     def shader(kernel: Kernel) -> Json:
         forms: dict[str, int] = {}
-        for subgroup in SUBGROUPS:
+        for subgroup in [plan.target.subgroup] if profile.name and backend != "wgsl" else SUBGROUPS:
             made = code.shader_for(kernel, plan, dataclasses.replace(plan.target, subgroup=subgroup))
             if made.source in forms:  # it gains nothing from subgroups, or from larger ones
                 break
             forms[made.source] = subgroup
-        encode = (lambda text: glslang.compile_glsl(text, kernel.name)) if backend == "spirv" else str.encode
+        encode = (lambda text: _spirv(text, kernel.name, profile)) if backend == "spirv" else str.encode
         return {
+            **({"exactSubgroup": made.subgroup} if made.subgroup else {}),
+            **({"iterations": host.tree(kernel.iterations)} if backend != "wgsl" else {}),
             "parameters": made.parameters,
             "bindings": [dataclasses.asdict(binding) for binding in made.bindings],
             "forms": [{"subgroup": subgroup, "source": encode(source)} for source, subgroup in forms.items()],
@@ -121,6 +122,16 @@ def entry_for(plan: Plan, backend: str) -> Json:
     with deep_recursion():
         entry = manifest.variant_entry(plan, triton if backend == "triton" else shader)
     return {"label": label(variant), "tag": tag, **entry}
+
+
+def _spirv(source: str, name: str, profile: Profile) -> bytes:
+    for extension, knows in (("cooperative_matrix", glslang.knows_matrices), ("bfloat16", glslang.knows_bfloat16)):
+        if f"_{extension} : require" in source and not knows():
+            raise Error(
+                f"{glslang.executable()} is too old for the matrix units of {profile.name}. Put release 16 or later on "
+                "the PATH, from the Vulkan SDK or with `conda install -c conda-forge glslang`."
+            )
+    return glslang.compile_glsl(source, name)
 
 
 def _ensure_possible(program: Program) -> None:

@@ -10,9 +10,10 @@ import click
 
 from deg.backends.build import manifest
 from deg.backends.build.packings import UnknownFormat
+from deg.backends.build.profiles import PORTABLE, Profile
 from deg.backends.shader import glslang
-from deg.commands import common, variants
-from deg.commands.build import TARGETS, Built, Refused, Task, build_all
+from deg.commands import common, targets, variants
+from deg.commands.build import Built, Refused, Task, build_all
 from deg.commands.folders import MANIFEST, files_for
 from deg.commands.output import publish
 from deg.compiler.errors import Error
@@ -24,6 +25,7 @@ from deg.runtime import trace
 _DEFAULT_OUTPUT = Path("generated")
 
 Wanted = Iterator[tuple[Spec, Variant]]
+Formats = Mapping[str, Format]
 
 
 @click.command("deg-compile", context_settings=common.HELP)
@@ -32,7 +34,7 @@ Wanted = Iterator[tuple[Spec, Variant]]
     "-b",
     "--backend",
     "backends",
-    type=click.Choice([*TARGETS, "all"]),
+    type=click.Choice([*PORTABLE, "all"]),
     multiple=True,
     required=True,
     help="Repeatable.",
@@ -45,6 +47,7 @@ Wanted = Iterator[tuple[Spec, Variant]]
     metavar="DIR",
     help="Each backend gets a folder in this one. Default: generated.",
 )
+@targets.target_option
 @common.kernel_option
 @variants.set_option
 @click.option(
@@ -63,6 +66,7 @@ def compile_specs(
     paths: tuple[Path, ...],
     backends: tuple[str, ...],
     output: Path,
+    target: str | None,
     patterns: tuple[str, ...],
     sets: tuple[str, ...],
     traces: tuple[Path, ...],
@@ -76,7 +80,8 @@ def compile_specs(
     """
     if sets and traces:
         raise click.UsageError("--from builds exactly what was traced; for more, run again with --add and --set")
-    backends = tuple(TARGETS if "all" in backends else dict.fromkeys(backends))
+    profiles = targets.profiles_for(target or "portable", backends)
+    backends = tuple(profiles)
     if "spirv" in backends:
         glslang.executable()
     specs = common.specs_in(paths)
@@ -86,11 +91,10 @@ def compile_specs(
         chosen = _with_sizes(chosen, settings)
 
     tasks, asked, formats = [], set(), common.formats_in(paths)
-    for backend in backends:
-        cases = ((spec, one) for spec in chosen for one in variants.from_cases(spec, settings, TARGETS[backend]))
-        new = list(_traced(traces, specs, formats, chosen, backend) if traces else cases)
-        kept = list(_earlier(output / backend, specs, formats, backend)) if add else []
-        tasks += [Task(paths, spec.name, variant, backend, explain) for spec, variant in dict.fromkeys(kept + new)]
+    for backend, profile in profiles.items():
+        new = list(_traced(traces, specs, formats, chosen, profile) if traces else _of_cases(chosen, settings, profile))
+        kept = list(_earlier(output / backend, specs, formats, backend, profile)) if add else []
+        tasks += [Task(paths, spec.name, one, backend, profile, explain) for spec, one in dict.fromkeys(kept + new)]
         asked |= {(backend, spec.name, variant) for spec, variant in new}
 
     built: dict[str, dict[Spec, list[Built]]] = {backend: {} for backend in backends}
@@ -106,14 +110,15 @@ def compile_specs(
     if empty := [backend for backend in backends if not any(one[0] == backend for one in asked)]:
         raise Error(f"nothing was built for {', '.join(empty)}, so no file has changed")
 
-    commands = {backend: _command(paths, backend, output) for backend in backends}
-    publish({output / backend: files_for(backend, kernels, commands[backend]) for backend, kernels in built.items()})
+    commands = {backend: _command(paths, backend, target, output) for backend in backends}
+    publish({output / one: files_for(one, profiles[one], built[one], commands[one]) for one in backends})
     for backend, kernels in built.items():
         count = sum(map(len, kernels.values()))
-        print(f"{output / backend}: {_counted(len(kernels), 'kernel')} in {_counted(count, 'variant')}")
+        aim = f", for {profiles[backend].name}" * bool(profiles[backend].name)
+        print(f"{output / backend}: {_counted(len(kernels), 'kernel')} in {_counted(count, 'variant')}{aim}")
 
 
-def _command(paths: Sequence[Path], backend: str, output: Path) -> str:
+def _command(paths: Sequence[Path], backend: str, target: str | None, output: Path) -> str:
     """Repeats the build from the working folder. It is shipped, so it names no folder above or outside that one."""
 
     def shown(path: Path, stand_in: str) -> str:
@@ -123,7 +128,8 @@ def _command(paths: Sequence[Path], backend: str, output: Path) -> str:
 
     specs = [shown(path, "SPECS" if path.is_dir() else path.name) for path in paths]
     place = [] if shown(output, "") == str(_DEFAULT_OUTPUT) else ["-o", shown(output, "DIR")]
-    return shlex.join(["deg-compile", *specs, "--backend", backend, *place])
+    aim = ["--target", shown(Path(target), Path(target).name) if targets.is_file(target) else target] if target else []
+    return shlex.join(["deg-compile", *specs, "--backend", backend, *aim, *place])
 
 
 def _counted(count: int, noun: str) -> str:
@@ -152,8 +158,13 @@ def _with_sizes(specs: Sequence[Spec], settings: variants.Settings) -> list[Spec
     return [spec for spec in specs if spec not in problems]
 
 
+def _of_cases(specs: Sequence[Spec], settings: variants.Settings, profile: Profile) -> Wanted:
+    for spec in specs:
+        yield from ((spec, one) for one in variants.from_cases(spec, settings, profile.target, bool(profile.name)))
+
+
 def _traced(
-    traces: Sequence[Path], specs: dict[str, Spec], formats: Mapping[str, Format], chosen: Sequence[Spec], backend: str
+    traces: Sequence[Path], specs: dict[str, Spec], formats: Formats, chosen: Sequence[Spec], profile: Profile
 ) -> Wanted:
     for path in traces:
         for note in trace.read(path, formats):
@@ -166,24 +177,32 @@ def _traced(
                 raise Error(f"{path}: its call of `{note.kernel}` does not fit {spec.source.path}; trace the run again")
             if spec in chosen:
                 values = note.values | dict(note.variant.sizes)
-                yield spec, variants.for_target(spec, note.variant, values, TARGETS[backend])
+                yield spec, variants.for_target(spec, note.variant, values, profile.target)
 
 
-def _earlier(folder: Path, specs: dict[str, Spec], formats: Mapping[str, Format], backend: str) -> Wanted:
+def _earlier(folder: Path, specs: dict[str, Spec], formats: Formats, backend: str, profile: Profile) -> Wanted:
     if not (folder / MANIFEST).exists():
         return
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
         entries = [(name, one) for name, entry in document["kernels"].items() for one in entry["variants"]]
         found = [(name, manifest.variant_in(one, formats)) for name, one in entries]
-        misplaced = any(one.wide if TARGETS[backend].is_shader else one.pieces for _, one in found)
-        if misplaced or document["version"] != manifest.VERSION:
+        misplaced = any(one.wide if profile.target.is_shader else one.pieces for _, one in found)
+        if misplaced or document["version"] != (
+            manifest.TARGETED_VERSION if "target" in document else manifest.VERSION
+        ):
             raise ValueError
+        before = f"{document['target']['name']:.100}" if "target" in document else ""
     except UnknownFormat as unknown:
         raise Error(f"the last build holds {unknown}") from None
     except manifest.DAMAGE:
-        problem = f"cannot be read as a manifest of version {manifest.VERSION} for {backend}"
+        problem = (
+            f"cannot be read as a manifest of version {manifest.VERSION} or {manifest.TARGETED_VERSION} for {backend}"
+        )
         raise Error(f"{folder / MANIFEST} {problem}; build without --add") from None
+    if before != profile.name[:100]:
+        problem = f"the last build in {folder} is for {before or 'any device'}, and this one for"
+        raise Error(f"{problem} {profile.name or 'any device'}; give the same --target, or build without --add")
     for name, variant in found:
         if name not in specs:
             raise Error(f"the last build holds `{name}`, which is in none of the specs given; name its file too")

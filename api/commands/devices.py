@@ -1,9 +1,11 @@
 """`deg devices`, and the choice of backends for the other commands."""
 
+import json
 from collections.abc import Sequence
 
 import click
 
+from deg.backends.build import profiles
 from deg.commands.common import print_table
 from deg.runtime import discovery
 from deg.runtime.device import Device
@@ -19,8 +21,14 @@ backend_option = click.option(
 
 
 @click.command()
-def devices() -> None:
+@click.option("--json", "as_json", is_flag=True, help="Describes the devices, for `deg-compile --target FILE`.")
+def devices(as_json: bool) -> None:
     """Lists the backends, with what each runs on or what it lacks."""
+    if as_json:
+        found = discovery.survey()
+        document = profiles.describe({one.name: one.device.target for one in found if one.device})
+        print(json.dumps(document | {"missing": {one.name: one.problem for one in found if not one.device}}, indent=1))
+        return
     rows = [
         [name, "found", f"{device.description}\n{_abilities(device)}".strip()] if device else [name, "missing", problem]
         for name, device, problem in ((one.name, one.device, one.problem) for one in discovery.survey())

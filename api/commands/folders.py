@@ -8,11 +8,12 @@ from importlib import resources
 from typing import Any
 
 from deg.backends import code
-from deg.backends.build import declarations, launcher, manifest
+from deg.backends.build import declarations, launcher, manifest, profiles
 from deg.backends.build.manifest import Json
 from deg.backends.build.packings import formats_entry
+from deg.backends.build.profiles import PORTABLE, Profile
 from deg.backends.listing import identifier, template
-from deg.commands.build import TARGETS, Built, entry_for
+from deg.commands.build import Built, entry_for
 from deg.compiler.front.spec import Spec
 from deg.runtime.strided_copy import copy_program
 
@@ -25,20 +26,22 @@ _COPY_RANK = 4
 Kernels = Mapping[Spec, Sequence[Built]]
 
 
-def files_for(backend: str, kernels: Kernels, command: str) -> dict[str, bytes]:
+def files_for(backend: str, profile: Profile, kernels: Kernels, command: str) -> dict[str, bytes]:
     """`command` repeats the build, less its choice of variants. The manifest comes last, to be put in place last."""
     entries = {
         spec.name: manifest.kernel_entry(spec, [one.entry for one in built], backend) for spec, built in kernels.items()
     }
     document: Json = {"version": manifest.VERSION, "backend": backend, "command": command, "kernels": entries}
+    if profile.name:
+        document |= {"version": manifest.TARGETED_VERSION, "target": profiles.entry(profile)}
     document["formats"] = formats_entry(
         packing for some in kernels.values() for one in some for packing in one.packings
     )
     variants = [variant for entry in entries.values() for variant in entry["variants"]]
     if backend == "triton":
-        files = _triton_modules(kernels, entries, document["formats"], command)
+        files = _triton_modules(kernels, entries, document["formats"], profile, command)
     else:
-        document["bindingBytes"] = TARGETS[backend].binding_bytes
+        document["bindingBytes"] = profile.target.binding_bytes
         if backend == "wgsl":
             document["copy"] = {"rank": _COPY_RANK, "variants": _copies()}
             variants += document["copy"]["variants"].values()
@@ -56,7 +59,8 @@ def _json(document: Any) -> bytes:
 
 def _copies() -> dict[int, Json]:
     programs = {width: copy_program(dtype, _COPY_RANK) for width, dtype in _COPY_TYPES.items()}
-    return {width: entry_for(code.plan_for(program, TARGETS["wgsl"]), "wgsl") for width, program in programs.items()}
+    portable = PORTABLE["wgsl"]
+    return {width: entry_for(code.plan_for(one, portable.target), "wgsl", portable) for width, one in programs.items()}
 
 
 def _shader_files(variants: Sequence[Json], suffix: str) -> dict[str, bytes]:
@@ -75,7 +79,7 @@ def _shader_files(variants: Sequence[Json], suffix: str) -> dict[str, bytes]:
     return {name: source for source, name in names.items()}
 
 
-def _triton_modules(kernels: Kernels, entries: Json, formats: Json, command: str) -> dict[str, bytes]:
+def _triton_modules(kernels: Kernels, entries: Json, formats: Json, profile: Profile, command: str) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for spec in kernels:
         entry, stem = entries[spec.name], launcher.module_name(spec)
@@ -83,7 +87,7 @@ def _triton_modules(kernels: Kernels, entries: Json, formats: Json, command: str
             stem += "_"
         entry |= {"module": f"{stem}.py", "function": launcher.function_name(spec)}
         rebuild = f"{command} --add -k {shlex.quote(spec.name)}"
-        files[entry["module"]] = launcher.render(spec, entry, formats, rebuild).encode()
+        files[entry["module"]] = launcher.render(spec, entry, formats, profile, rebuild).encode()
     return files
 
 

@@ -81,13 +81,24 @@ def unknown_sizes(spec: Spec, settings: Settings) -> list[str]:
     return [] if spec.cases else [name for name in needed if name not in given]
 
 
-def from_cases(spec: Spec, settings: Settings, target: Target) -> Iterator[Variant]:
-    """Each case with all its optional tensors present, and again in place if an output can reuse an input."""
+def from_cases(spec: Spec, settings: Settings, target: Target, specialised: bool = False) -> Iterator[Variant]:
+    """Each case with all its optional tensors present, and again in place if an output can reuse an input.
+
+    If `specialised`, also as the runtime would compile the usual call: with no optional tensor, and with the dynamic
+    widths that are multiples of 8 known to be.
+    """
+    optional = frozenset(name for name, one in spec.parameters.items() if one.is_tensor and one.optional)
     for case, _ in cases_with(spec, settings):
         reusing = frozenset(name for name, one in spec.parameters.items() if one.reuses not in (None, *case.formats))
         for aliased in dict.fromkeys([frozenset(), reusing]):
             variant = dataclasses.replace(variant_of(spec, case), aliased=aliased)
-            yield for_target(spec, variant, case.sizes | case.scalars, target)
+            needed = {*aliased, *(spec.parameters[name].reuses for name in aliased), *case.formats}
+            choices = [(frozenset[str](), frozenset[str]())]
+            if specialised:
+                choices = list(itertools.product([frozenset(), optional - needed], [frozenset(), spec.alignable]))
+            for absent, even in dict.fromkeys(choices):
+                special = dataclasses.replace(variant, absent=absent, even=even)
+                yield for_target(spec, special, case.sizes | case.scalars, target)
 
 
 def tensor_bytes(spec: Spec, values: host.Values, variant: Variant) -> dict[str, int]:

@@ -8,6 +8,7 @@ import sys
 
 from deg.backends.build import manifest
 from deg.backends.build.manifest import Json
+from deg.backends.build.profiles import Profile
 from deg.backends.listing import Namer, identifier, template
 from deg.compiler.dtypes import DTYPES, FP8
 from deg.compiler.front.spec import Spec
@@ -28,7 +29,7 @@ def function_name(spec: Spec) -> str:
     return f"{identifier(spec.name)}_" if taken else spec.name
 
 
-def render(spec: Spec, entry: Json, formats: Json, command: str) -> str:
+def render(spec: Spec, entry: Json, formats: Json, profile: Profile, command: str) -> str:
     """`entry` is the kernel's in the manifest, and `formats` the build's. Each `source` is moved out of the entry."""
     namer = Namer()
     helpers: dict[str, None] = {}
@@ -48,7 +49,9 @@ def render(spec: Spec, entry: Json, formats: Json, command: str) -> str:
         entry=_literal(entry),
         formats=_literal({name: formats[name] for name in sorted(used)}) if used else "",
         dtypes=DTYPES,
-        as_bytes=FP8,
+        as_bytes=() if profile.target.converts_fp8 else FP8,
+        architecture=profile.target.architecture,
+        device=profile.device and repr(profile.device),
         name=function_name(spec),
         signature=_signature(spec),
         docstring=_docstring(spec.doc),

@@ -14,8 +14,11 @@ from deg.compiler.ir.program import Variant
 from deg.compiler.ir.tile import Kernel
 from deg.templates.binder import Json
 
-VERSION = 1
-"""Raise it, here and in the browser module, with any change that an older reader would misread."""
+VERSION, TARGETED_VERSION = 1, 2
+"""The second is for a build with a target, whose needs a reader of the first would not check.
+
+Raise them, here and in the browser module, with any change that an older reader would misread.
+"""
 
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 """What reading JSON raises when it does not have the form expected."""

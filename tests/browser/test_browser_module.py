@@ -1,5 +1,7 @@
 """The module's own behaviour: tensors, views, calls, graphs, memory and errors."""
 
+import dataclasses
+import json
 import shlex
 import shutil
 
@@ -10,7 +12,7 @@ from host_samples import chained_length, chained_spec, host_samples
 from support import BF16, F16
 
 import deg
-from deg.backends.build import manifest
+from deg.backends.build import manifest, profiles
 from deg.commands.compile import compile_specs
 
 SPEC = """
@@ -425,11 +427,21 @@ def test_a_shader_that_fails_is_reported_and_tried_again(page, serve, module, re
 def test_load_refuses_another_version_and_a_browser_without_webgpu(page, serve, module):
     js = Session(page, serve(module))
     page.route("**/manifest.json", lambda route: route.fulfill(json=manifest_of(module) | {"version": 99}), times=1)
-    assert f"version 99 for wgsl, and this deg.js reads version {manifest.VERSION}" in js.error("await load()")
+    assert f"version 99 for wgsl, and this deg.js reads version {manifest.VERSION} or 2" in js.error("await load()")
     page.route("**/manifest.json", lambda route: route.fulfill(json=manifest_of(module) | {"kernels": None}), times=1)
     assert "BackendError: manifest.json is damaged" in js.error("await load()")
     assert "offers no adapter" in js.error("navigator.gpu.requestAdapter = async () => null; await load()")
     assert "BackendError: WebGPU is not available" in js.error("delete Navigator.prototype.gpu; await load()")
+
+
+def test_a_build_for_a_target_runs_on_a_device_with_its_limits_and_refuses_another(page, serve, tmp_path):
+    target = dataclasses.replace(deg.device("webgpu").target, shared_bytes=32768)
+    (tmp_path / "gpu.json").write_text(json.dumps(profiles.describe({"webgpu": target})))
+    module = build_text(tmp_path, SPEC, "-k", "affine", "--set", "T=f32", "--target", tmp_path / "gpu.json")
+    with pytest.raises(Exception, match="needs a maxComputeWorkgroupStorageSize of 32768, but the device has 16384"):
+        Session(page, serve(module))
+    script = "async () => { const deg = await load(); return values(deg.ops.affine(counting([4], 'f32', deg))); }"
+    assert page.evaluate(script) == [1, 3, 5, 7]
 
 
 def test_the_command_in_the_error_builds_the_missing_variant_and_keeps_the_rest(open_session, tmp_path, monkeypatch):

@@ -107,7 +107,7 @@ def test_a_damaged_manifest(tmp_path, monkeypatch):
     build(tmp_path, "glsl", *flags)
     texts = damaged(manifest, lambda path: 1 if {"grains", "label", "command"} & {*path} else 5)
     found = outcomes(texts, file, lambda: build(tmp_path, "glsl", "--add", *flags))
-    assert {None, "FILE cannot be read as a manifest of version 1 for glsl; build without --add"} <= found
+    assert {None, "FILE cannot be read as a manifest of version 1 or 2 for glsl; build without --add"} <= found
 
 
 def test_a_damaged_tuning_table(tmp_path, monkeypatch):

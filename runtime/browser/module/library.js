@@ -17,8 +17,8 @@ import { Tensor } from "./tensor.js";
 /** @import { Item } from "./batch.js" */
 /** @import { Manifest } from "./manifest.js" */
 
-/** The version of manifest.json that this module reads. */
-const VERSION = 1;
+/** The versions of manifest.json that this module reads. */
+const VERSIONS = [1, 2];
 
 /** What the tensors, kernels and graphs of one library share. */
 export class Context {
@@ -99,6 +99,12 @@ export class Context {
  */
 export async function open(manifestUrl, shaders, options = {}) {
   const [manifest, device] = await Promise.all([readManifest(manifestUrl), deviceFor(options)]);
+  const [{ target }, offered] = [manifest, device.limits.maxComputeWorkgroupStorageSize];
+  if (target && target.sharedBytes > offered) {
+    const need = `this build is for ${target.name}, and needs a maxComputeWorkgroupStorageSize of ${target.sharedBytes}`;
+    const mend = `${options.device ? "request a device with that limit, or " : ""}build it with no --target`;
+    throw new BackendError(`${need}, but the device has ${offered}; ${mend}`);
+  }
   const context = new Context(device, manifest, shaders);
   const ops = Object.entries(manifest.kernels).map(([name, signature]) => {
     const kernel = new Kernel(context, name, signature);
@@ -123,9 +129,9 @@ async function readManifest(url) {
   const manifest = await (await fetchFile(url, "manifest.json")).json().catch((error) => {
     throw new BackendError(`${url} is not a manifest: ${messageOf(error)}`);
   });
-  if (manifest?.version !== VERSION || manifest.backend !== "wgsl") {
+  if (!VERSIONS.includes(manifest?.version) || manifest.backend !== "wgsl") {
     const found = `manifest.json is version ${manifest?.version} for ${manifest?.backend}`;
-    throw new BackendError(`${found}, and this deg.js reads version ${VERSION} for wgsl; run deg-compile again`);
+    throw new BackendError(`${found}, and this deg.js reads version 1 or 2 for wgsl; run deg-compile again`);
   }
   if (!Object.values(manifest.kernels ?? [null]).every((one) => one?.checks)) {
     throw new BackendError("manifest.json is damaged, or older than this deg.js; run deg-compile again");
@@ -147,10 +153,10 @@ async function deviceFor(options) {
   if (device) return device;
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) throw new BackendError("WebGPU is not available: the browser offers no adapter for this GPU");
-  const { maxBufferSize, maxStorageBufferBindingSize } = adapter.limits;
+  const { maxBufferSize, maxStorageBufferBindingSize, maxComputeWorkgroupStorageSize } = adapter.limits;
   const request = adapter.requestDevice({
     requiredFeatures: adapter.features.has("subgroups") ? ["subgroups"] : [],
-    requiredLimits: { maxBufferSize, maxStorageBufferBindingSize },
+    requiredLimits: { maxBufferSize, maxStorageBufferBindingSize, maxComputeWorkgroupStorageSize },
   });
   return request.catch((error) => {
     throw new BackendError(`WebGPU could not open a device: ${messageOf(error)}`);

@@ -22,6 +22,8 @@ export interface Manifest {
   backend: string;
   /** Repeats the build, from the folder where it was run. */
   command: string;
+  /** What it was tiled for, unless it is portable. */
+  target?: Target;
   /** For shaders: the length of each piece of a buffer that is bound in several. */
   bindingBytes: number;
   kernels: Record<string, Signature>;
@@ -29,6 +31,21 @@ export interface Manifest {
   formats?: Record<string, BlockFormat>;
   /** For WGSL: the copy between two views, by the bytes in an element. */
   copy: { rank: number; variants: Record<number, Omit<Variant, "serves">> };
+}
+
+export interface Target {
+  name: string;
+  device: string;
+  cores: number;
+  sharedBytes: number;
+  /** For Triton. */
+  architecture?: string;
+  /** For shaders. */
+  vendor?: number;
+  threads?: number;
+  buffers?: number;
+  subgroup?: number;
+  matrices?: { dtype: string; m: number; n: number; k: number }[];
 }
 
 export interface BlockFormat {
@@ -141,8 +158,12 @@ export interface Dispatch {
   bindings: { buffer: string; piece: number; writable: boolean }[];
   /** For shaders, by the least size of subgroup that each needs, from 0 up. */
   forms: { subgroup: number; file: string }[];
+  /** For Vulkan: about how often a thread loops, and the size of subgroup that its matrices need. */
+  iterations?: Expression;
+  exactSubgroup?: number;
   /** For Triton: the jit function, the tensors that it takes before its `parameters`, and its launch's keywords. */
   function?: string;
   buffers?: string[];
+  descriptors?: { buffer: string; shape: Expression[]; block: number[] }[];
   options?: Record<string, number | boolean>;
 }

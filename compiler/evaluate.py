@@ -11,20 +11,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from deg.compiler import evaluate_orders
 from deg.compiler.dtypes import DTYPES
-from deg.compiler.ir import host, operations, reductions
+from deg.compiler.ir import host, operations, ordering, reductions
 from deg.compiler.ir.algebra import all_of, apply, convert, select
 from deg.compiler.ir.expr import Expr, deep_recursion
 from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, expressions_of, loads_in, stores_in
 
 _BLOCK = 2**20  # the elements of a reduction that are evaluated at once
+_STEPS_APART = 64  # terms for each result, up to which all the steps of a running reduction are worked out
 _KEPT_BYTES = 2**28  # of values that are kept for other reductions and stores
 _ENTRY_BYTES = 512  # about what keeping one costs, besides its elements
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -216,6 +218,10 @@ class _Machine:
                 return _Value(held(DTYPES[node.dtype].numpy.type(self.values[host.name_of(node)])))
             case "index":
                 return frame.indices[node]
+            case "reduce" if node.args[2].op == "terms":
+                return self.choose(node, frame)
+            case "reduce" if ordering.is_running(node):
+                return self.running(node, frame)
             case "reduce":
                 return self.reduce(node, frame)
             case "load":
@@ -255,6 +261,40 @@ class _Machine:
             self.read.add(tensor)
             found = self.array(tensor)[tuple(at)].astype(held)
         return _result(found if inside is np.True_ else np.where(inside, found, np.zeros((), held)), axes)
+
+    def all_terms(self, node: Expr, parts: Sequence[Expr], frame: _Frame) -> tuple[list[Any], Any, Axes]:
+        """Expressions over a reduction's whole range, along a last axis; the range's length; and the other axes."""
+        low, high = (self.value(end, frame) for end in node.args[:2])
+        _, axes = _aligned([frame.indices[one] for one in node.free])
+        lengths = np.asarray(high.along(axes), np.int64) - low.along(axes)
+        axis, longest = next(self.numbers), max(int(lengths.max()), 1)
+        steps = np.arange(longest, dtype=np.int32).reshape(-1, *[1] * len(low.axes))
+        span = _Value(steps + low.array, (axis, *low.axes))
+        inner = _Frame(frame, frozenset([node.attr[1]]), frame.indices | {node.attr[1]: span})
+        found = [np.array(self.value(one, inner).along((axis, *axes)), copy=None, ndmin=len(axes) + 1) for one in parts]
+        return [np.moveaxis(one, 0, -1) for one in found], np.array(lengths, ndmin=len(axes)), axes
+
+    def shaped(self, array: Any, node: Expr, frame: _Frame, axes: Axes) -> _Value:
+        shape = np.broadcast_shapes(*[np.shape(frame.indices[one].along(axes)) for one in node.free])
+        return _Value(np.broadcast_to(np.asarray(array, operations.held_as(node.dtype)), shape), axes)
+
+    def choose(self, node: Expr, frame: _Frame) -> _Value:
+        parts, lengths, axes = self.all_terms(node, node.args[2].args, frame)
+        inside = np.arange(max(lengths.max(), 1)) < lengths[..., None]
+        if ordering.kind_of(node) == ordering.NTH:
+            return self.shaped(evaluate_orders.nth(*parts, inside=inside), node, frame, axes)
+        return self.shaped(evaluate_orders.cutoff(*parts, inside=inside, dtype=node.dtype), node, frame, axes)
+
+    def running(self, node: Expr, frame: _Frame) -> _Value:
+        """The same as `reduce`, where the results along some axis are the steps of one reduction."""
+        (low, high), _ = _aligned([self.value(end, frame) for end in node.args[:2]])
+        if np.max(np.asarray(high, np.int64) - low) > _STEPS_APART * np.size(high):
+            return self.reduce(node, frame)  # which holds only a block of the terms at once
+        (terms,), lengths, axes = self.all_terms(node, node.args[2:], frame)
+        terms = np.broadcast_to(terms, (*terms.shape[:-1], max(lengths.max(), 1)))
+        neutral = np.full_like(terms[..., :1], reductions.identity(node.attr[0], node.dtype).attr)
+        totals = _UFUNCS[node.attr[0]].accumulate(np.concatenate([neutral, terms], -1), -1, terms.dtype)
+        return self.shaped(np.take_along_axis(totals, lengths.clip(0)[..., None], -1)[..., 0], node, frame, axes)
 
     def reduce(self, node: Expr, frame: _Frame) -> _Value:
         kind, bound = node.attr

@@ -117,4 +117,5 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "silu": lambda x: x * apply("sigmoid", x),
 }
 REDUCTIONS = ("sum", "mean", "max", "min")
-BUILTINS = (*FUNCTIONS, *REDUCTIONS, "attend", "bitcast", "len", "range")
+CHOICES = ("argmax", "argmin", "argsort")
+BUILTINS = (*FUNCTIONS, *REDUCTIONS, *CHOICES, "cutoff", "attend", "bitcast", "len", "range")

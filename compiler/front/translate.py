@@ -10,9 +10,20 @@ from functools import partial, reduce
 from typing import Any, TypeVar
 
 from deg.compiler.dtypes import FLOATS, I32_MAX
-from deg.compiler.front import comprehensions
+from deg.compiler.front import choices, comprehensions
 from deg.compiler.front.comprehensions import Comprehension
-from deg.compiler.front.functions import BINARY, BITWISE, FUNCTIONS, REDUCTIONS, cast, number, real, reinterpret, truth
+from deg.compiler.front.functions import (
+    BINARY,
+    BITWISE,
+    CHOICES,
+    FUNCTIONS,
+    REDUCTIONS,
+    cast,
+    number,
+    real,
+    reinterpret,
+    truth,
+)
 from deg.compiler.front.source import MAX_NESTING, MAX_NODES, Source, mend_for, suggest
 from deg.compiler.front.substitution import Substitutions
 from deg.compiler.front.tables import read_table
@@ -255,6 +266,14 @@ class Translator:
                 return comprehensions.reduction(kind, terms, self.substitutions)
             case Builtin("min" | "max" as kind), [_, _]:
                 return apply(kind, *self.numbers(syntax.args, scope))
+            case Builtin(kind), _ if kind in CHOICES:
+                return self._choice(kind, syntax, scope)
+            case Builtin("cutoff"), [ast.DictComp(key, weight, generators), mass]:
+                terms = self._comprehension(generators, [key, weight], scope, floats=False)
+                return choices.cutoff(terms, self.number(mass, scope, floats=True), self.substitutions)
+            case Builtin("cutoff"), _:
+                mend = f"Write `{name}({{key: weight for j in V}}, mass)`."
+                raise self.fail(syntax, f"`{name}` takes keys with their weights, and a mass", mend)
             case Builtin("bitcast"), _:
                 return self._bitcast(syntax, scope)
             case Builtin("len"), [operand]:
@@ -272,6 +291,22 @@ class Translator:
             case Builtin() | Type(), _:
                 raise self.fail(syntax, f"`{name}` takes one argument, not {len(syntax.args)}", f"Write `{name}(x)`.")
         raise self.fail(syntax, f"`{name}` is {kind_of(callee)}, not a function", "Subscripts go in `[...]`.")
+
+    def _choice(self, kind: str, call: ast.Call, scope: Scope) -> Value:
+        match call.args:
+            case [ast.GeneratorExp(key, [clause])]:
+                terms = self._comprehension([clause], [key], scope, floats=False)
+            case [ast.GeneratorExp(_, [_, second, *_])]:
+                mend = "Range over one index, and take it apart with `//` and `%`."
+                raise self.fail(second.target, f"`{kind}` gives one index, so it takes one `for` clause", mend)
+            case _:
+                mend = f"Write `{kind}(x[k] for k in K){'[i]' * (kind == 'argsort')}`."
+                raise self.fail(call, f"`{kind}` does not take these arguments", mend)
+        if kind != "argsort":
+            return choices.extreme(terms, kind == "argmax", self.substitutions)
+        ((_, low, high),) = terms.clauses
+        extent = high - low if (high - low).host else None
+        return Indexed((extent,), lambda at: choices.index_at(terms, at[0], self.substitutions))
 
     def _bitcast(self, call: ast.Call, scope: Scope) -> Expr:
         if len(call.args) != 2 or not isinstance(dtype := self.value(call.args[0], scope), Type):

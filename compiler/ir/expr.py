@@ -15,7 +15,8 @@ Besides the elementwise operations of `operations`, `op` is one of:
   in the index IR (`program`):
     index     attr: its name
     load      attr: the Tensor; args: the subscripts
-    reduce    attr: (sum, max or min; the index); args: low, high, body
+    reduce    attr: (sum, max, min or a kind in `ordering`; the index); args: low, high, body
+    terms     args: the parts of a term of a reduction that puts them in order (`ordering`)
     segment   attr: ("attend", the index); args: low, high, score, value
     attend    attr: "value" or "lse"; args: log2 of the base, then the segments
 

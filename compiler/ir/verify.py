@@ -16,7 +16,7 @@ from deg.compiler.ir.tile import Body, Instruction, Kernel, axes_of, expressions
 IR = TypeVar("IR", Program, Kernel)
 Passes = list[Callable[[IR], IR]]
 
-_INDEX_ONLY = ("index", "load", "attend", *BINDERS)
+_INDEX_ONLY = ("index", "load", "attend", "terms", *BINDERS)
 _TILE_ONLY = ("group", "lane", "var", "fetch", "tma", "between")
 
 

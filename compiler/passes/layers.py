@@ -69,7 +69,7 @@ class _Cutter:
         return self.done[key]
 
     def layer(self, value: Expr, ranges: Ranges) -> Expr:
-        if value.op == "segment" or (domain := domain_of(value, ranges)) is None:
+        if value.op in ("segment", "terms") or (domain := domain_of(value, ranges)) is None:
             return with_operands(value, ranges, self.visit)
         number, indices = self.form(value)
         key = (number, *[domain[one] for one in indices])

@@ -5,13 +5,14 @@ parts' length never follows the batch. A run-time length that turns out short is
 shown to give the bits of a single part.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
-from deg.compiler.ir import host, reductions
-from deg.compiler.ir.algebra import Rewriter, ceil_div, fused, maximum, minimum, rebuild, replace
+from deg.compiler.ir import host, ordering, reductions
+from deg.compiler.ir.algebra import Rewriter, ceil_div, fused, maximum, minimum, rebuild, replace, select
 from deg.compiler.ir.expr import Expr, const, index, static
 from deg.compiler.ir.program import Store, map_store
+from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Fold
 from deg.compiler.schedules import contract_form, rows
 
@@ -29,7 +30,7 @@ def long_extents(stores: Sequence[Store]) -> list[Expr]:
     found = []
     for store in stores:
         for top in rows.outermost_heavy(store.expressions):
-            whole = top.op == "reduce" and top.args[0] is const(0) and host.is_host(top.args[1])
+            whole = _has_parts(top) and host.is_host(top.args[1])
             if whole and not contract_form.match(top, store.domain) and top.args[1].high > _WHOLE:
                 found.append(top.args[1])
     return list(dict.fromkeys(found))
@@ -60,21 +61,33 @@ def in_parts(store: Store, extents: Sequence[Expr]) -> Store:
         if value not in done:
             done[value] = rebuild(value, [visit(arg) for arg in value.args])
             if _is_long(value, extents):
-                done[value] = _two_levels(done[value])
+                done[value] = two_levels(done[value])
         return done[value]
 
     return map_store(store, visit)
 
 
+def _has_parts(value: Expr) -> bool:
+    """Whether it is a reduction that can be taken in parts, and is not one over parts."""
+    kind = ordering.kind_of(value)
+    first = kind == ordering.NTH and ordering.labelled(value).position is const(0)
+    return (first or kind in tuple(Reducer)) and value.args[0] is const(0) and not is_part(value.attr[1])
+
+
 def _is_long(value: Expr, extents: Sequence[Expr]) -> bool:
-    whole = value.op == "reduce" and value.args[0] is const(0) and value.args[1] in extents
+    whole = _has_parts(value) and value.args[1] in extents
     return whole and not contract_form.match(value, dict.fromkeys(value.free, const(0)))
 
 
-def _two_levels(reduction: Expr) -> Expr:
+def two_levels(reduction: Expr, needed: Callable[[Expr], Expr] = lambda _: const(True)) -> Expr:
+    """`needed` says whether a part, by its number, may hold a term that counts."""
     (kind, bound), (_, extent, body) = reduction.attr, reduction.args
     part = index(bound.attr + _MARK)
     longest = minimum(extent, PART)  # which tells the host how long a short one's loop is
     length = const(PART) if (static(extent) or 1) % PART == 0 else minimum(extent - part * PART, longest)
+    length = select(needed(part), length, 0)
     inner = reductions.reduction(kind, bound, const(0), length, replace(body, {bound: part * PART + bound}))
+    if kind == ordering.NTH:  # from 0, a term's label is its index
+        terms = ordering.labelled(reduction)
+        inner = ordering.terms_of(terms._replace(label=inner, key=replace(terms.key, {bound: inner})))
     return reductions.reduction(kind, part, const(0), ceil_div(maximum(extent, 0), PART), inner)

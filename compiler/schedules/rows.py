@@ -6,8 +6,8 @@ read once. Where each output has a long contiguous sum of its own, every index i
 
 from collections.abc import Sequence
 
-from deg.compiler.dtypes import DTYPES, FLOATS
-from deg.compiler.ir import reductions
+from deg.compiler.dtypes import DTYPES
+from deg.compiler.ir import ordering, reductions
 from deg.compiler.ir.algebra import ceil_div, equal, maximum, terms
 from deg.compiler.ir.expr import Expr, const, static, walk
 from deg.compiler.ir.program import Domain, Store, Tensor, expressions_of, loads_in
@@ -53,7 +53,7 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
         return None
     column = list(domain)[-1]
     for reduction in _reductions(stores):
-        if column in reduction.free and is_long(reduction):
+        if column in ordering.own_indices(reduction) and is_long(reduction):
             loads = [load for load in loads_in([reduction]) if reduction.attr[1] in load.free]
             if not any(_runs_along(column, load.args) for load in loads):
                 return None
@@ -63,13 +63,20 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
 def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
     """Whether each column has a long sum of its own, as in pooling over a sequence."""
     tops = [one for one in outermost_heavy(expressions_of(stores)) if one.op == "reduce"]
+    tops = [one for one in tops if one.args[2].op != "terms"]
     return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
+
+
+def _takes_positions(reduction: Expr) -> bool:
+    """Whether its terms are positions in an order, which one selection serves if they lie along the lanes."""
+    inner = outermost_heavy(reduction.args[2:])
+    return any(reduction.attr[1] in one.free - ordering.own_indices(one) for one in inner)
 
 
 def _has_twins(stores: Sequence[Store], tensors: Sequence[Tensor]) -> bool:
     """A sum of run-time length has a form in parts, and a run-time width has a variant for multiples of 8."""
     sums = [one for one in walk(expressions_of(stores), lambda one: one.heavy) if one.op == "reduce"]
-    lengths = [_length(one) for one in sums if one.attr[0] == "sum" and one.dtype in FLOATS]
+    lengths = [_length(one) for one in sums if ordering.adds_floats(one)]
     return bool(lengths) and (None in lengths or any(tensor.shape[-1].op != "const" for tensor in tensors))
 
 
@@ -78,10 +85,12 @@ def schedule(stores: Sequence[Store], context: Context, latency_bound: bool = Fa
     domain = max((store.domain for store in stores), key=len)
     column = column_of(stores)
     rows: Domain = {one: extent for one, extent in domain.items() if one is not column}
-    across = [one for one in _reductions(stores) if column not in one.free]
+    across = [one for one in _reductions(stores) if column not in ordering.own_indices(one)]
     across = [one for one in across if is_long(one) or (column and one.args[1] - one.args[0] is domain[column])]
     widths = [static(domain[column])] if column else [_length(one) for one in across] or [1]
     widths += [_length(one) for one in across if column and _length(one) is not None]
+    if None in widths and any(column in one.free and _length(one) for one in across):
+        widths = [width for width in widths if width]  # the columns are positions among so many terms
     width = None if None in widths else max(width or 1 for width in widths)
 
     along = [column, *(one.attr[1] for one in across)]
@@ -94,7 +103,9 @@ def schedule(stores: Sequence[Store], context: Context, latency_bound: bool = Fa
     tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, latency_bound and not across, down, twins))
 
     code, axes = Emitter(context, tile.chains), [tile.lanes, tile.rows] if down else [tile.lanes]
-    code.axes_for = lambda one: axes if is_long(one) or (across and _length(one) == width) else ()
+    code.axes_for = lambda one: (
+        axes if is_long(one) or (across and (_length(one) == width or _takes_positions(one))) else ()
+    )
     chunks = maximum(ceil_div(maximum(domain[column], 0), tile.lanes.size), 1) if column else const(1)
     fits = chunks is const(1)
     whole = [column] if column and fits else []

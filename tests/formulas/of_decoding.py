@@ -19,5 +19,10 @@ def sample(a):
     return {"token": (a.logits + a.temperature[:, None] * gumbel).argmax(-1)}
 
 
+def route(a):
+    scores, expert = a.logits.sort(descending=True, stable=True)
+    return {"expert": expert[:, : a.top], "weight": scores[:, : a.top].softmax(-1)}
+
+
 def advance(a):
     return {"pos": a.pos + a.get("by", 1)}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from deg.compiler.dtypes import FLOATS
 from deg.compiler.errors import UnsupportedError
-from deg.compiler.ir import host, reductions, tile
+from deg.compiler.ir import host, ordering, reductions, tile
 from deg.compiler.ir.algebra import (
     Rewriter,
     all_of,
@@ -32,6 +32,7 @@ from deg.compiler.ir.program import Program, Store, Tensor
 from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
 from deg.compiler.ir.verify import checked, run_passes
+from deg.compiler.schedules.parts import choosing
 from deg.compiler.schedules.parts.places import Place, Placer, Scope, scope_ranges, valid_in
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
@@ -150,6 +151,8 @@ class Emitter(Builder):
         match value.op:
             case "load":
                 return self.load(value.attr, value.args, scope)
+            case "reduce" if value.args[2].op == "terms":
+                return self.choice(value, scope)
             case "reduce":
                 return self.reduction(value, scope)
             case "attend":
@@ -263,7 +266,8 @@ class Emitter(Builder):
 
     def free_axis(self, reduction: Expr, scope: Scope) -> Axis | None:
         """The first axis on offer that no index of the reduction already runs along."""
-        taken = {leaf for one in reduction.free for leaf in scope[one].value.free | scope[one].valid.free}
+        places = [scope[one] for one in ordering.own_indices(reduction)]
+        taken = {leaf for place in places for leaf in place.value.free | place.valid.free}
         return next((axis for axis in self.axes_for(reduction) if axis.lane not in taken), None)
 
     def hoist(self, roots: Iterable[Expr], bound: Iterable[Expr], scope: Scope) -> None:
@@ -272,6 +276,16 @@ class Emitter(Builder):
         for found in walk(roots, lambda one: one.heavy and not (one.op in ("reduce", "attend") and one.free <= outer)):
             if found.op in ("reduce", "attend") and found.free <= outer:
                 self.value(found, scope)
+
+    def choice(self, value: Expr, scope: Scope) -> Expr:
+        bound, terms = value.attr[1], value.args[2]
+        self.hoist([terms], [bound], scope)
+        too_wide = self.context.target.is_shader and any(one.dtype == "f64" for one in terms.args)
+        axis = None if too_wide else self.free_axis(value, scope)
+        if ordering.adds_floats(value):
+            spread = axis and (axis.size, axis.threads, axis.vector)
+            self.context.folds.append(tile.Fold(bound.attr, spread, 2, self.chains))
+        return choosing.choose(self, choosing.Site(value, scope, axis, self.value))
 
     def reduction(self, reduction: Expr, scope: Scope) -> Expr:
         (kind, bound), (low, high, body) = reduction.attr, reduction.args

@@ -77,7 +77,8 @@ def _reduce(code: Threads, one: tile.Reduce) -> None:
     for point in (points := code.own.points(target.attr.axes)):
         terms = [code.own.at(one.value, point | {axis: register}) for register in range(axis.registers)]
         partials.append(_reduce_registers(one.reducer, terms))
-    butterfly = Butterfly(one.reducer, target.dtype, 1 << axis.shift, axis.threads)
+    stride = 1 << axis.shift + (axis.rotated == 0)  # an axis within the first four bits has moved up by one
+    butterfly = Butterfly(one.reducer, target.dtype, stride, axis.threads)
     for first in range(0, len(partials), 4) if axis.threads > 1 else ():
         batch = partials[first : first + 4]
         packed = words.vector([*batch, *[const(0, target.dtype)] * (4 - len(batch))])

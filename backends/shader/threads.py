@@ -40,10 +40,12 @@ class Layout:
 
     def leads(self, axes: Iterable[Axis]) -> Expr:
         """Whether this thread is the first of those that hold the same elements of these axes."""
-        spare = self.code.kernel.threads - 1
+        spare, rotated = self.code.kernel.threads - 1, None
         for axis in map(self.spread, axes):
             spare &= ~((axis.threads - 1) << axis.shift)
-        return equal(self.code.thread & spare, 0) if spare else const(True)
+            rotated = axis.rotated if rotated is None else rotated
+        thread = self.code.rotated(rotated if spare % 32 else None)
+        return equal(thread & spare, 0) if spare else const(True)
 
     def at(self, value: Expr, point: dict[Axis, int]) -> Expr:
         if value.op == "var":
@@ -84,15 +86,18 @@ class Threads(Builder):
             self._axes[value] = axes_of(value)
         return self._axes[value]
 
+    def rotated(self, low: int | None) -> Expr:
+        """The thread's index, as `Axis.rotated` changes it."""
+        if low is None:
+            return self.thread
+        moved = (apply("shr", self.thread, low) & 1) * 16 + (apply("shr", self.thread, 1) & (16 - (1 << low)))
+        return self.named("rotated_thread", (self.thread & ~(32 - (1 << low))) + moved)
+
     def along(self, axis: Axis) -> Expr:
         """This thread's place among those that share out an axis."""
         if axis.threads == 1:
             return const(0)
-        thread = self.thread
-        if (low := axis.rotated) is not None:
-            moved = (apply("shr", thread, low) & 1) * 16 + (apply("shr", thread, 1) & (16 - (1 << low)))
-            thread = self.named("rotated_thread", (thread & ~(32 - (1 << low))) + moved)
-        place = apply("shr", thread, axis.shift)
+        place = apply("shr", self.rotated(axis.rotated), axis.shift)
         return self.named(
             f"{axis.name}_thread", place if 0 <= place.low <= place.high < axis.threads else place & (axis.threads - 1)
         )

@@ -117,7 +117,7 @@ class _Visitor:
         return self.tops[value]
 
     def rewrite(self, value: Expr, ranges: Ranges) -> Expr:
-        if value.op != "segment" and (domain := domain_of(value, ranges)) is not None:
+        if value.op not in ("segment", "terms") and (domain := domain_of(value, ranges)) is not None:
             parts = self.heavy_parts(value)
             whole = value in parts or (len(parts) < 4 and value.free != set(self.store.domain) and value.dtype == "f32")
             if whole and all(part.free == value.free and self.should_cut(part, domain, ranges) for part in parts):

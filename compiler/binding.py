@@ -3,7 +3,7 @@
 A host describes each argument in a table of values: `x.shape` and `x.dtype` for a tensor, with `x.format` in place of
 the type if it is packed, and for anything else `x.kind`, `x.value` and `x.shown`. Each step then adds a value or
 refuses the call. A step is skipped if its name has a value, or if one that it needs has none, so one list serves every
-choice of optional arguments.
+choice of optional arguments. A `distinct` tensor that is on the host also has `x.values`, as a flat list.
 """
 
 import ast
@@ -20,6 +20,8 @@ from deg.compiler.ir.program import Program
 from deg.templates.binder import Json
 
 Steps = Iterator[Json]
+
+_FACTS = ("shape", "dtype", "format", "kind", "values")
 
 
 def signature_entry(spec: Spec, tensor: str, truth: str = "True or False") -> Json:
@@ -44,7 +46,7 @@ def signature_entry(spec: Spec, tensor: str, truth: str = "True or False") -> Js
         "results": [one.name for one in tensors if one.kind == "out" and not one.optional],
         "kinds": kinds,
         "sizes": sizes,
-        "checks": order.keep([*defaults, *_shape_steps(spec, tensors)]),
+        "checks": order.keep([*defaults, *_shape_steps(spec, tensors), *_distinct_steps(spec)]),
         "messages": {
             "count": ["text", "it takes at most ", "most", ", but was given ", "count"],
             "hint": ["text", f"It has {', '.join(spec.parameters)}."],
@@ -91,7 +93,7 @@ class _Order:
     def __init__(self, spec: Spec) -> None:
         self.settled: set[str] = set()
         """The names that have a value in every call."""
-        self.places = {f"{name}.{fact}": 0 for name in spec.parameters for fact in ("shape", "dtype", "format", "kind")}
+        self.places = {f"{name}.{fact}": 0 for name in spec.parameters for fact in _FACTS}
         """Where each name that may have a value was last offered one."""
         self.steps: list[Json] = []
 
@@ -252,6 +254,14 @@ def _shape_steps(spec: Spec, tensors: Sequence[Parameter]) -> Steps:
         yield from ({"needs": [f"{name}.{fact}"], **outside} for fact in ("shape", "new") if computed)
 
 
+def _distinct_steps(spec: Spec) -> Steps:
+    for name, end in spec.distinct.items():
+        values, twice = f"{name}.values", f"{name}.twice"
+        yield {"name": twice, "needs": [values], "value": ["repeated", values, host.tree(end)]}
+        message = f"the values of `{name}` should differ, but ", twice, " is there twice; mark an unused row with -1"
+        yield {"needs": [twice], **_check(["lt", twice, 0], *message)}
+
+
 def _source(tensors: Sequence[Parameter], leaf: Expr, blamed: Parameter) -> Any:
     """Such as "C from `x`", unless the tensor at fault gave the size itself."""
     note: Any = None
@@ -269,6 +279,8 @@ def _parameter_entry(spec: Spec, parameter: Parameter) -> Json:
         entry |= {"shape": [*map(host.tree, parameter.shape)], "shapeText": parameter.shape_text}
         entry |= {"leading": parameter.leading, "reuses": parameter.reuses}
         entry |= {"storedShape": _stored_shape(spec, parameter), "storedType": _by_type(spec, parameter, stored_as)}
+    if parameter.name in spec.distinct:
+        entry["distinct"] = True
     if parameter.optional:
         entry |= {"default": parameter.default and host.tree(parameter.default), "defaultText": parameter.default_text}
     if parameter.kind == "in" and parameter.optional:

@@ -35,14 +35,16 @@ class _Rows:
     def counts_rows(self, value: Expr) -> bool:
         return any(host.name_of(leaf) == self.program.batch for leaf in host.inputs([value]))
 
-    def in_body(self, body: tuple[Statement, ...]) -> Iterator[str]:
+    def in_body(self, body: tuple[Statement, ...], own: tuple[Expr, ...] = ()) -> Iterator[str]:
+        """`own` holds the indices of the loops around it that offsets give each row a range of its own."""
         for one in body:
             if not isinstance(one, Loop):
-                yield from self.in_store(one)
+                yield from self.in_store(one, own)
             elif self.counts_rows(one.extent):
                 yield f"the loop over `{one.index.attr}` runs over the batch"
             else:
-                yield from self.in_body(one.body)
+                by_offsets = one.offsets_row in self.program.rows_in(one.rows)
+                yield from self.in_body(one.body, (*own, one.index + one.first) if by_offsets else own)
 
     def own_entry(self, subscript: Expr, extent: Expr, row: Expr | None) -> Expr | None:
         """Which of the row's own entries of an axis this is, if any. Of `B + 1` offsets, two are a row's own."""
@@ -50,9 +52,11 @@ class _Rows:
         spare, ahead = static(extent - size), static(subscript - row) if row else None
         return const(ahead) if spare is not None and ahead is not None and 0 <= ahead <= spare else None
 
-    def in_store(self, store: Store) -> Iterator[str]:
+    def in_store(self, store: Store, own: tuple[Expr, ...]) -> Iterator[str]:
         rows = self.program.rows_in(store.domain)
         row = next(one for one in store.domain if one in rows) if rows else None
+        if not row and store.value.op == "const":  # such as the zeros of what no row stores
+            return
         name, reasons = _name(store.tensor), []
         if len(rows) > 1:
             reasons.append(f"`{name}` pairs rows with one another")
@@ -70,7 +74,8 @@ class _Rows:
         strip = Rewriter(without_own_row)
         place = node("load", store.tensor.dtype, tuple(map(strip, store.subscripts)), store.tensor)
         rest = [without_own_row(place, "stores to"), strip(store.value), strip(store.guard)]
-        if row and not any(map(self.counts_rows, store.tensor.shape)):
+        apart = any(one in own or row in self.program.told_apart(one, store.domain) for one in store.subscripts)
+        if row and not apart and not any(map(self.counts_rows, store.tensor.shape)):
             reasons.append(f"different rows may store to the same element of `{name}`")
         yield from reasons
         binders = [one for one in walk(store.expressions, lambda one: one.heavy) if one.op in BINDERS]

@@ -50,6 +50,10 @@ class Arguments(Binding):
             return tensors.from_list(value, stored_as(parameter["type"]), f"`{parameter['name']}`")
         return value if isinstance(value, np.ndarray | Array) or tensors.is_torch(value) else None
 
+    def on_host(self, tensor: Any) -> list[int] | None:
+        """Left to `bind`, since the tensors that torch traces with have no values."""
+        return None
+
     def mark_packed(self, packings: Mapping[str, Packing]) -> None:
         """These arguments are stored rows. The steps are to see their formats and their values' shapes."""
         for name, packing in packings.items():
@@ -79,6 +83,8 @@ def bind(spec: Spec, arguments: Mapping[str, Any], packings: Mapping[str, Packin
     signature, packings = signature_of(spec), packings or {}
     call = Arguments(signature, arguments)
     call.mark_packed(packings)
+    for name in distinct_on_host(spec, call.given):
+        call.values[f"{name}.values"] = call.given[name].flatten().tolist()
     call.follow(signature["sizes"])
     call.follow(signature["checks"])
     found, present = call.values, call.given | call.wanted
@@ -100,6 +106,11 @@ def bind(spec: Spec, arguments: Mapping[str, Any], packings: Mapping[str, Packin
     forms = {name: call.form_of(parameter) for name, parameter in call.wanted.items()}
     fresh = {name: (shape, tensors.stored_type(dtype)) for name, (shape, dtype) in forms.items()}
     return Call(spec, call.given, fresh, tuple(call.results), {n: found[n] for n in signature["numbers"]}, variant)
+
+
+def distinct_on_host(spec: Spec, given: Mapping[str, Any]) -> list[str]:
+    """The tensors whose values every call must check."""
+    return [name for name in spec.distinct if isinstance(given[name], np.ndarray) or getattr(given[name], "is_cpu", 0)]
 
 
 def _would_saturate(argument: Any, declared: str) -> bool:

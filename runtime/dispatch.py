@@ -130,7 +130,7 @@ class Dispatcher:
             like = next((one for one in held if isinstance(one, Array)), held[0] if held else None)
             places = {name: place for place, name in enumerate(arguments)}
             prepared = _assemble(call, sharing, device, job, runner, staged.difference(foreign), places, like)
-            if key and held and not foreign and not indices:
+            if key and held and not foreign and not indices and not binding.distinct_on_host(self.spec, call.given):
                 self._keep(key, _neighbours(call, device, places), addresses, prepared)
         slots = list(arguments.values())
         for name in foreign:

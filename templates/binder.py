@@ -9,6 +9,17 @@ import typing
 Json = dict[str, typing.Any]
 Operations = typing.Mapping[str, typing.Callable[..., typing.Any]]
 
+
+def deg_repeated(values: list[int], end: int) -> int:
+    """The first value from 0 up to `end` that comes again, or -1."""
+    seen: dict[int, int] = {}
+    for value in values:
+        if 0 <= value < end and value in seen:
+            return value
+        seen[value] = 1
+    return -1
+
+
 # Integers do not wrap, so that a count too large for a device is seen to be. A host adds what needs a float library.
 EXACT_OPERATIONS: Operations = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "eq")},
@@ -30,6 +41,7 @@ EXACT_OPERATIONS: Operations = {
     "front": lambda axes, rest: axes[: len(axes) - rest],
     "list": lambda *items: list(items),
     "append": lambda axes, *items: [*axes, *items],
+    "repeated": deg_repeated,
     "commas": "{:,}".format,
     "aside": lambda *notes: f" ({', '.join(filter(None, notes))})" * any(notes),
 }
@@ -80,6 +92,10 @@ class Binding:
         """The shape and type in which a tensor is stored."""
         return tuple(self.evaluate(parameter["storedShape"])), self.evaluate(parameter["storedType"])
 
+    def on_host(self, tensor: typing.Any) -> list[int] | None:
+        """A tensor's values, unless reading them would wait for a device."""
+        return tensor.flatten().tolist() if tensor.is_cpu else None
+
     def evaluate(self, expression: typing.Any) -> typing.Any:
         return deg_evaluate(expression, self.values, self.operations)
 
@@ -98,6 +114,8 @@ class Binding:
         if "shape" in parameter and (tensor := self.tensor(parameter, value)) is not None:
             self.given[name] = tensor
             self.values |= {f"{name}.shape": list(tensor.shape), f"{name}.dtype": self.type_name(tensor.dtype)}
+            if parameter.get("distinct") and (values := self.on_host(tensor)) is not None:
+                self.values[f"{name}.values"] = values
             return
         if hasattr(value, "item") and not hasattr(value, "__len__") and not isinstance(value, type):  # NumPy's scalars
             value = value.item()

@@ -91,6 +91,8 @@ class Codec:
             return node(f"{value.dtype}_bits", "u32", (_unrounded(value), const(0.0)))
         else:
             word = node(f"{value.dtype}_bits", "u32", (value,))
+            if value.op == "const" and value.attr < 0 and DTYPES[value.dtype].limits:  # WGSL refuses `u32(-1)`
+                word = const(value.attr % 2**32, "u32")
         return word if width == 4 else node("low_bits", "u32", (word, const(8 * width)))
 
     def bitcast(self, value: Expr, dtype: str) -> Expr:

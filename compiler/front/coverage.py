@@ -13,7 +13,7 @@ from deg.compiler.front.source import nearest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.front.substitution import Substitutions
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import conjuncts
+from deg.compiler.ir.algebra import all_of, conjuncts, replace
 from deg.compiler.ir.expr import Expr, const, index, walk
 from deg.compiler.ir.program import Domain, Loop, Statement, Store, Tensor, expressions_of, loads_in, whole_domain
 
@@ -67,8 +67,22 @@ def ensure_covered(
             mend = "Store a value for every element first, or make it `inout` to keep what it held."
             raise spec.source.error(parameter.syntax, f"part of the output `{parameter.name}` is never stored", mend)
         domain = whole_domain(tensor)
-        fills.append(Store(tensor, tuple(domain), const(0, tensor.dtype), domain, text=f"{parameter.name} = 0"))
+        missed = all_of(_outside_offsets(loop, store, list(domain)) for loop, store in own if loop)
+        fills.append(Store(tensor, tuple(domain), const(0, tensor.dtype), domain, missed, f"{parameter.name} = 0"))
     return fills
+
+
+def _outside_offsets(loop: Loop, store: Store, places: Sequence[Expr]) -> Expr:
+    """Where a store may miss. In any order, offsets' ranges reach all that lies from the first to the last."""
+    at = loop.index + loop.first
+    if not (row := loop.offsets_row) or store.guard is not loop.running or at not in store.subscripts:
+        return const(True)
+    axis = store.subscripts.index(at)
+    swept = {_sweeper(store, other) for other in range(len(places)) if other != axis}
+    if len(swept) < len(places) - 1 or swept != store.domain.keys() - {row, loop.index}:
+        return const(True)
+    low, high = (replace(loop.first, {row: one}) for one in (const(0), store.domain[row]))
+    return (places[axis] < low) | (places[axis] >= high)
 
 
 def _is_covered(
@@ -87,7 +101,8 @@ def _is_covered(
         return True
     if _depends_on_data(store.guard for store in stores):
         return False if len(whole) == len(stores) == 1 else None
-    if _depends_on_data(subscript for store in stores for subscript in store.subscripts):
+    ragged = not all(extent.host for store in stores for extent in store.domain.values())
+    if ragged or _depends_on_data(subscript for store in stores for subscript in store.subscripts):
         return None
     return _covered_in_trials(spec, tensor, stores, trials)
 

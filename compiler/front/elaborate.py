@@ -1,9 +1,10 @@
 """Turns the statements of a kernel into the index IR, for one variant."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 
 from deg.compiler.dtypes import FLOATS, NAMED_TYPES, TENSOR_TYPES
 from deg.compiler.errors import ArgumentError
@@ -15,10 +16,10 @@ from deg.compiler.front.offsets import Offsets
 from deg.compiler.front.source import mend_for, suggest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.front.translate import Translator, items_of, mapped, without_docstring
-from deg.compiler.front.usage import assigned, gathered_rows, needed, new_names, without_idle_copies
-from deg.compiler.front.values import Indexed, Number, Scope, Type, bare_index
+from deg.compiler.front.usage import assigned, gathered_rows, needed, new_names, row_names, without_idle_copies
+from deg.compiler.front.values import Bare, Indexed, Number, Scope, Type, bare_index
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import all_of, convert, equal, replace, select, widen
+from deg.compiler.ir.algebra import all_of, convert, equal, maximum, replace, select, widen
 from deg.compiler.ir.expr import Expr, const, deep_recursion, node, size
 from deg.compiler.ir.program import (
     Domain,
@@ -50,6 +51,12 @@ class _Block:
     body: list[Statement] = field(default_factory=list)
     guards: tuple[tuple[_Test, bool], ...] = ()
     """The tests of the enclosing `if`s, each with the outcome needed."""
+    rows: dict[str, Expr] = field(default_factory=dict)
+    """The indices that the ends of the enclosing loops use. They mean the same in every line."""
+    spans: Domain = field(default_factory=dict)
+    """The ranges that those ends give them."""
+    running: Expr = field(default_factory=lambda: const(True))
+    """Whether a row is within its range of each enclosing ragged loop."""
 
 
 def elaborate(spec: Spec, variant: Variant) -> Program:
@@ -117,7 +124,7 @@ class _Elaborator(Translator):
         return Program(
             spec.name, variant, self.tensors, body, tuple(self.asserts), self.labels, spec.typical, trusted, spec.text,
             tuple(test for base in self.bases if base.host for test in comprehensions.unlikely_tests(base)),
-            spec.batch,
+            spec.batch, frozenset(spec.distinct),
         )  # fmt: skip
 
     def require(self, condition: Expr, when: Expr, base: ast.expr, form: str, reason: str) -> None:
@@ -177,7 +184,7 @@ class _Elaborator(Translator):
                 if isinstance(named, Expr):
                     self.labels.setdefault(named, name)
             case ast.Assign([ast.Subscript(ast.Name(name)) as target], value) if name not in self.targets:
-                self.define(name, target, value, scope)
+                self.define(name, target, value, block)
             case ast.Assign([ast.Subscript() as target], value):
                 self.store(line, [target], value, block)
             case ast.Assign([ast.Tuple([ast.Subscript() as first, ast.Subscript() as second])], value):
@@ -203,7 +210,8 @@ class _Elaborator(Translator):
             case ast.If(test, body, orelse):
                 tested = _Test(test, self.frozen(scope))
                 for outcome, lines in ((True, body), (False, orelse)):
-                    inner = _Block(scope.new_child(), block.body, (*block.guards, (tested, outcome)))
+                    guards = (*block.guards, (tested, outcome))
+                    inner = _Block(scope.new_child(), block.body, guards, block.rows, block.spans, block.running)
                     self.statements(lines, inner)
                     self.leave(inner, scope)
                     if lines and not assigned(lines, self.targets):
@@ -231,7 +239,16 @@ class _Elaborator(Translator):
         if name in self.spec.shared:  # to the kernel's own helpers, it now means something else
             self.translated.clear()
 
-    def define(self, name: str, target: ast.Subscript, value: ast.expr, scope: Scope) -> None:
+    @contextmanager
+    def line_indices(self, names: Iterable[str], block: _Block) -> Iterator[tuple[dict[str, Expr], Scope]]:
+        """New indices of these names, and the rows of the enclosing loops."""
+        own = [name for name in names if name not in block.rows]
+        with self.indices(own, block.scope) as (new, scope):
+            scope.update({name: Bare(one) for name, one in block.rows.items()})
+            yield dict(zip(own, new, strict=True)) | block.rows, scope
+
+    def define(self, name: str, target: ast.Subscript, value: ast.expr, block: _Block) -> None:
+        scope = block.scope
         self.claim(target.value, name, scope)
         names: list[str] = []
         for item in items_of(target):
@@ -239,8 +256,8 @@ class _Elaborator(Translator):
                 mend = suggest(name, self.targets, "Only a store to an output may have other subscripts.")
                 raise self.fail(item, f"this defines `{name}`, so its subscripts must be distinct names", mend)
             names.append(item.id)
-        with self.indices(names, scope) as (formals, inner):
-            body = self.operand(value, inner)
+        with self.line_indices(names, block) as (bound, inner):
+            formals, body = [bound[word] for word in names], self.operand(value, inner)
 
         def read(actuals: Sequence[Expr]) -> Number:
             result = mapped(partial(self.substitutions.apply, changes=dict(zip(formals, actuals, strict=True))), body)
@@ -263,19 +280,20 @@ class _Elaborator(Translator):
                 raise self.fail(target.value, f"`{name}` is not an output or a state", mend)
         mentioned = [new_names(target.slice, block.scope) for target in targets]
         spelt = {name: where for found in mentioned for name, where in found.items()}
-        with self.indices(list(spelt), block.scope) as (indices, scope):
-            bound = dict(zip(spelt, indices, strict=True))
+        with self.line_indices(spelt, block) as (bound, scope):
             places = [self.place(target, name, scope) for name, target in zip(names, targets, strict=True)]
             values = self.stored_values(line, targets, value, scope)
             tests = [(self.outcome(test, scope), wanted) for test, wanted in block.guards]
-        guard = all_of(test if wanted else ~test for test, wanted in tests)
+        guard = all_of([block.running, *(test if wanted else ~test for test, wanted in tests)])
         if len(targets) == 2 and names[1] not in self.variant.absent:
             base = self.log_sums[values[0]][1]
             if base in self.bases and host.is_host(base):
                 when = comprehensions.scalar_tests(guard)
                 self.require(~equal(base, 1), when, self.bases[base], "{} != 1", "there is no log-sum-exp in base 1")
-        spans = self.spans | places[-1][1] | places[0][1]
-        for name, target, own, (at, bare), result in zip(names, targets, mentioned, places, values, strict=True):
+        spans = self.spans | block.spans | places[-1][1] | places[0][1]
+        for name, target, named, (at, bare), result in zip(names, targets, mentioned, places, values, strict=True):
+            # A loop's index brings its row with it.
+            own = {word: target for word, one in block.rows.items() if any(one in part.free for part in at)} | named
             if rangeless := [word for word in own if bound[word] not in spans]:
                 word = max(rangeless, key=len)  # a long name is more likely a misspelt value than an index
                 integers = [name for name, one in block.scope.items() if isinstance(one, Expr) and one.dtype == "i32"]
@@ -285,7 +303,7 @@ class _Elaborator(Translator):
                 one: bare.get(one) or self.offsets.range_of(one, spans[one], at, [result, guard])
                 for one in (bound[word] for word in own)
             }
-            for word in spelt:
+            for word in bound:
                 if word not in own and bound[word] in result.free | guard.free:
                     raise self.fail(target, f"this value varies with `{word}`", f"Add `{word}` to its subscripts.")
             # The index that runs along memory goes last.
@@ -386,21 +404,32 @@ class _Elaborator(Translator):
                     del self.targets[name]
 
     def loop(self, line: ast.For, name: str, block: _Block) -> None:
-        low, high = self.bounds(line.iter, block.scope)
-        if not host.is_host(high - low):
-            mend = "Loop over a dimension, and guard the steps with `if t < length[b]:`."
-            raise self.fail(line.iter, "the length of a loop cannot depend on tensors or indices", mend)
-        self.claim(line.target, name, block.scope)
+        with self.line_indices(row_names(line, block.scope), block) as (rows, scope):
+            low, high = self.bounds(line.iter, scope)
+            found = {one: self.spans[one] for one in rows.values() if one in self.spans}
+            spans = {one: self.offsets.range_of(one, span, [], [low, high]) for one, span in found.items()}
+            count = high - low if host.is_host(high - low) else select(block.running, high - low, 0)
+            self.claim(line.target, name, scope)
+            with self.indices([name], scope) as ((step,), scope):
+                scope[name] = step + low
+                running = block.running if host.is_host(count) else block.running & (step < count)
+                body = self.loop_body(line, _Block(scope, [], block.guards, rows, spans | block.spans, running), block)
+        stores = list(stores_in(body))
+        ranges = {one: [store.domain[one] for store in stores if one in store.domain] for one in rows.values()}
+        extents = {
+            one: reduce(maximum, some or [const(0)]) for one, some in ranges.items() if one in (low.free | count.free)
+        }
+        block.body.append(Loop(step, count, body, f"for {name} in {self.source.quote(line.iter)}:", extents, low))
+
+    def loop_body(self, line: ast.For, inner: _Block, block: _Block) -> tuple[Statement, ...]:
+        """A state that it updates is carried in one version, which is set before the loop and at each step's end."""
         updated = dict.fromkeys(self.source.quote(target.value) for target in assigned(line.body, self.targets))
         carried = {}
         for state in updated:
             if (before := self.targets[state][0]).role == "state":
                 carried[state] = self.new_version(state, before, block.scope)
                 block.body.append(copy_store(before, carried[state]))
-        with self.indices([name], block.scope) as ((step,), scope):
-            scope[name] = step + low
-            inner = _Block(scope, [], block.guards)
-            self.statements(line.body, inner)
+        self.statements(line.body, inner)
         if not updated:
             mend = "A definition needs no loop. Store to an output, or update a state."
             first = next((one.value for one in assigned(line.body, None)), None)
@@ -410,4 +439,4 @@ class _Elaborator(Translator):
         self.leave(inner, block.scope)
         for state, version in carried.items():
             self.show(state, version, block.scope)
-        block.body.append(Loop(step, high - low, tuple(inner.body), f"for {name} in {self.source.quote(line.iter)}:"))
+        return tuple(inner.body)

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, reduce
 from importlib import resources
 from pathlib import Path
 
@@ -21,8 +21,9 @@ from deg.compiler.front.spec import Case, Spec
 from deg.compiler.front.translate import Translator, without_docstring
 from deg.compiler.front.values import Scope
 from deg.compiler.ir import host
-from deg.compiler.ir.expr import deep_recursion, walk
-from deg.compiler.ir.program import Loop, Program, Variant, expressions_of, stores_in
+from deg.compiler.ir.algebra import maximum
+from deg.compiler.ir.expr import Expr, deep_recursion, walk
+from deg.compiler.ir.program import Loop, Program, Variant, expressions_of, loads_in, stores_in
 
 
 def load_specs(paths: Iterable[Path]) -> dict[str, Spec]:
@@ -109,7 +110,20 @@ def _kernel(source: Source, function: ast.FunctionDef, shared: Scope, formats: M
     spec = dataclasses.replace(spec, cases=tuple(cases[0] for _, cases in written))
     program = elaborate(spec, Variant())
     kept = [case for decorator, cases in written for case in _passing(spec, program, decorator, cases)]
-    return dataclasses.replace(spec, cases=tuple(kept), alignable=_alignable(spec, program))
+    distinct = {name: _longest_axis(name, program) or unknown for name, unknown in spec.distinct.items()}
+    return dataclasses.replace(spec, cases=tuple(kept), alignable=_alignable(spec, program), distinct=distinct)
+
+
+def _longest_axis(name: str, program: Program) -> Expr | None:
+    """Of the axes that an index tensor subscripts: those that are written, if there are any."""
+    stores = list(stores_in(program.body))
+    written = [(store.tensor, store.subscripts) for store in stores]
+    read = [(load.attr, load.args) for load in loads_in(expressions_of(stores))]
+    for accesses in (written, read):
+        axes = [pair for tensor, at in accesses for pair in zip(at, tensor.shape, strict=True)]
+        if extents := [extent for at, extent in axes if at.op == "load" and at.attr.name == name]:
+            return reduce(maximum, extents)
+    return None
 
 
 def _passing(spec: Spec, program: Program, decorator: ast.expr, cases: list[Case]) -> list[Case]:

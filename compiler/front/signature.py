@@ -11,7 +11,7 @@ from deg.compiler.front.usage import is_spare
 from deg.compiler.front.values import Scope, Type
 from deg.compiler.ir import host
 from deg.compiler.ir.algebra import convert
-from deg.compiler.ir.expr import Expr, node, size
+from deg.compiler.ir.expr import Expr, const, node, size
 from deg.compiler.ir.facts import LARGEST_SIZE
 
 _FORMS = "Write `x: T[M, K]`, `y: out(T[M, N])`, `q: inout(T[M])`, `eps: f32` or `ACC: dtype = f32`."
@@ -51,11 +51,12 @@ class _Signature(Translator):
             parameters[parameter.name] = self.with_default(parameter, default, parameters) if default else parameter
         if not any(parameter.is_written for parameter in bare):
             raise self.fail(function, f"`{function.name}` has no output", "Add `*, y: out(T[...])`, or an `inout`.")
-        batch, dynamic, typical = self.options(decorator)
+        batch, dynamic, typical, distinct = self.options(decorator, parameters)
         doc = (ast.get_docstring(function) or "").encode(errors="replace").decode()  # an escape can spell a surrogate
         return Spec(
             function.name, doc, parameters, tuple(self.dimensions),
             tuple(self.type_variables), batch, dynamic, typical, self.source, function, self.shared,
+            distinct=dict.fromkeys(distinct, const(LARGEST_SIZE)),
         )  # fmt: skip
 
     def parameter(self, argument: ast.arg, keyword_only: bool) -> Parameter:
@@ -162,9 +163,11 @@ class _Signature(Translator):
         if any(other.reuses == reused.name for other in earlier.values()):
             raise self.fail(parameter.syntax, f"two outputs reuse `{reused.name}`", "Keep `reuses` on one of them.")
 
-    def options(self, decorator: ast.expr) -> tuple[str | None, tuple[str, ...], dict[str, int]]:
-        batch, dynamic, typical = None, [], {}
-        form = "Write `@kernel(batch=B, dynamic=[L], typical={B: 4})`; each part is optional."
+    def options(
+        self, decorator: ast.expr, parameters: dict[str, Parameter]
+    ) -> tuple[str | None, tuple[str, ...], dict[str, int], list[str]]:
+        batch, dynamic, typical, distinct = None, [], {}, []
+        form = "Write `@kernel(batch=B, dynamic=[L], typical={B: 4}, distinct=[slot])`; each part is optional."
         for option in [*decorator.args, *decorator.keywords] if isinstance(decorator, ast.Call) else []:
             match option:
                 case ast.keyword("batch", value):
@@ -177,12 +180,24 @@ class _Signature(Translator):
                         if key is None or type(count) is not int or not 0 < count <= LARGEST_SIZE:
                             raise self.fail(value, "a typical size is a positive whole number", form)
                         typical[self.dimension_name(key)] = count
-                case ast.keyword(str(word)) if word not in ("dynamic", "typical"):
-                    mend = suggest(word, ["batch", "dynamic", "typical"], form)
+                case ast.keyword("distinct", ast.List(items) | ast.Tuple(items)):
+                    distinct = [self.index_tensor(item, parameters) for item in items]
+                case ast.keyword(str(word)) if word not in ("dynamic", "typical", "distinct"):
+                    mend = suggest(word, ["batch", "dynamic", "typical", "distinct"], form)
                     raise self.fail(option, f"`@kernel` has no option `{word}`", mend)
                 case _:
                     raise self.fail(option, "`@kernel` does not take this", form)
-        return batch, tuple(name for name in dict.fromkeys(dynamic) if name != batch), typical
+        return batch, tuple(name for name in dict.fromkeys(dynamic) if name != batch), typical, distinct
+
+    def index_tensor(self, syntax: ast.expr, parameters: dict[str, Parameter]) -> str:
+        name = self.source.quote(syntax)
+        fitting = [
+            one.name for one in parameters.values() if (one.kind, one.type, one.optional) == ("in", "i32", False)
+        ]
+        if name not in fitting:
+            mend = suggest(name, fitting, "Name an `i32` input tensor that has no default.")
+            raise self.fail(syntax, f"`{name}` cannot be `distinct`", mend)
+        return name
 
     def dimension_name(self, syntax: ast.expr) -> str:
         name = self.source.quote(syntax)

@@ -74,6 +74,8 @@ class Spec:
     cases: tuple[Case, ...] = ()
     alignable: frozenset[str] = field(default_factory=frozenset)
     """Dynamic dimensions worth a variant of their own when they are multiples of 8, which allows wide accesses."""
+    distinct: dict[str, Expr] = field(default_factory=dict)
+    """The index tensors whose values must all differ, each with the end of the range in which they count."""
 
     @property
     def run_time(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """What statements use: the names in their syntax, and the tensors in their index IR."""
 
 import ast
+import dataclasses
 from collections.abc import Container, Sequence
 
 from deg.compiler.dtypes import FLOATS, RESERVED_TYPES
@@ -50,6 +51,15 @@ def new_names(syntax: ast.AST, scope: Scope) -> dict[str, ast.Name]:
     return found
 
 
+def row_names(loop: ast.For, scope: Scope) -> dict[str, ast.Name]:
+    """The indices that a loop's ends introduce. A name that is in no subscript is more likely a misspelt dimension."""
+    subscripts = [one.slice for one in ast.walk(loop) if isinstance(one, ast.Subscript)]
+    used = {one.id for inside in subscripts for one in ast.walk(inside) if isinstance(one, ast.Name)}
+    used.discard(getattr(loop.target, "id", ""))
+    found = new_names(loop.iter, scope)
+    return {name: where for name, where in found.items() if name in used and not isinstance(scope.get(name), Indexed)}
+
+
 def needed(body: Sequence[Statement], dropped: set[Tensor]) -> tuple[Statement, ...]:
     """The statements on which some wanted output depends."""
     writers: dict[Tensor, list[Store]] = {}
@@ -70,7 +80,7 @@ def needed(body: Sequence[Statement], dropped: set[Tensor]) -> tuple[Statement, 
         kept: list[Statement] = []
         for one in statements:
             if isinstance(one, Loop):
-                kept += [Loop(one.index, one.extent, inner, one.text)] if (inner := keep(one.body)) else []
+                kept += [dataclasses.replace(one, body=inner)] if (inner := keep(one.body)) else []
             elif one.tensor in live and one.guard is not const(False):
                 kept.append(one)
         return tuple(kept)

@@ -9,13 +9,13 @@ reads the scratch that it writes. Each update of a recurrence's state is a store
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from deg.compiler.dtypes import DTYPES, FLOATS
 from deg.compiler.formats.packing import Packing
-from deg.compiler.ir import algebra
+from deg.compiler.ir import algebra, reductions
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, size, walk
 
 Domain = dict[Expr, Expr]
@@ -108,12 +108,45 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs its body for `index` from 0 up to `extent`, in order."""
+    """Runs its body for `index` from 0 up to `extent`, in order.
+
+    It is *ragged* if the host cannot work out `extent`, which may then depend on tensors, on outer steps and on
+    `rows`. Its stores are guarded by `running`, so more steps than a row's own do no harm. Rows need not keep in step:
+    if two of them store to one element, either wins.
+    """
 
     index: Expr
     extent: Expr
     body: tuple[Statement, ...]
     text: str = ""
+    rows: Domain = field(default_factory=dict)
+    """The indices of its stores that its ends depend on."""
+    first: Expr = field(default_factory=lambda: const(0))
+    """What the spec's own index is at step 0."""
+
+    @property
+    def is_ragged(self) -> bool:
+        return not self.extent.host
+
+    @property
+    def running(self) -> Expr:
+        return self.index < self.extent
+
+    @property
+    def offsets_row(self) -> Expr | None:
+        """Its one row index, if each row's range starts where that of the row before ends."""
+        if len(self.rows) != 1 or not self.first.free <= self.rows.keys():
+            return None
+        (row,) = self.rows
+        return row if algebra.replace(self.first, {row: row + 1}) - self.first - self.extent is const(0) else None
+
+    def longest(self, but: Container[Expr] = ()) -> Expr:
+        """The most steps that any row takes. The indices in `but` stay free."""
+        steps = self.extent
+        for row, count in self.rows.items():
+            if row in steps.free and row not in but:
+                steps = reductions.reduction("max", row, const(0), count, steps)
+        return steps
 
 
 Statement = Store | Loop
@@ -138,6 +171,17 @@ class Program:
     """Tests on scalars that seldom hold. The usual call gets code without them."""
     batch: str | None = None
     """The name of the dimension whose rows are promised the same bits in any batch."""
+    distinct: frozenset[str] = frozenset()
+    """Index tensors whose values that are in range all differ, as the caller promises."""
+
+    def told_apart(self, subscript: Expr, domain: Domain) -> tuple[Expr, ...]:
+        """The indices of `slot[b]`, where `slot` is distinct: each of their values has an element of its own."""
+        load = subscript.args[0] if subscript.op == "convert" else subscript
+        if load.op != "load" or load.attr.name not in self.distinct:
+            return ()
+        # Past its end a tensor reads as zeros, which are not distinct.
+        axes = zip(load.args, load.attr.shape, strict=True)
+        return load.args if all(domain.get(one) is extent for one, extent in axes) else ()
 
     def rows_in(self, domain: Domain) -> frozenset[Expr]:
         """The indices that run over the batch."""
@@ -175,6 +219,13 @@ def stores_in(body: Iterable[Statement]) -> Iterator[Store]:
             yield statement
 
 
+def loops_in(body: Iterable[Statement]) -> Iterator[Loop]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield statement
+            yield from loops_in(statement.body)
+
+
 def expressions_of(stores: Iterable[Store]) -> list[Expr]:
     return [part for store in stores for part in store.expressions]
 
@@ -186,7 +237,7 @@ def map_store(store: Store, change: Callable[[Expr], Expr]) -> Store:
 
 def map_body(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
     return tuple(
-        Loop(one.index, one.extent, map_body(one.body, change), one.text)
+        replace(one, extent=change(one.extent), first=change(one.first), body=map_body(one.body, change))
         if isinstance(one, Loop)
         else map_store(one, change)
         for one in body

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Sequence
 
 from deg.compiler.ir import reductions
-from deg.compiler.ir.algebra import maximum
 from deg.compiler.ir.expr import Expr, const, static, walk
 from deg.compiler.ir.plan import Step, first_of
-from deg.compiler.ir.program import Loop, Statement, Tensor, stores_in
-from deg.compiler.ir.tile import Axis, Comment, Kernel, Prefetch, axes_of
+from deg.compiler.ir.program import Loop, Statement, Store, Tensor, loads_in, stores_in
+from deg.compiler.ir.tile import Axis, Kernel, Prefetch, axes_of
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.factors import factors_of, flat_product, multiply
@@ -16,6 +15,7 @@ from deg.compiler.schedules.parts.in_place import Hazard, overwritten_reads
 from deg.compiler.schedules.parts.places import Place, Scope, extent_of
 from deg.compiler.schedules.parts.states import Carried, Families, Unfit, slots_of, state_loads
 from deg.compiler.schedules.parts.step_order import in_order
+from deg.compiler.schedules.parts.steps import steps_of
 from deg.compiler.schedules.tiles import ScanShape, ScanTile
 
 _LONGEST_INNER = 1024
@@ -53,9 +53,8 @@ def _kernel(
     def statements(some: Sequence[Statement], steps: Scope) -> None:
         for one in some:
             if isinstance(one, Loop):
-                code.add(Comment(one.text))
-                with code.loop(one.index.attr, 0, maximum(one.extent, 0), prefetch=Prefetch.STEPS) as step:
-                    statements(one.body, steps | {one.index: Place(step, const(True), const(0), one.extent)})
+                with steps_of(code, one, steps | states.rows_of(one), Prefetch.STEPS) as (inner, step):
+                    statements(inner, steps | step)
                 continue
             scope, leads = states.scope_of(one)
             scope = steps | scope
@@ -89,6 +88,15 @@ def _factored(code: Emitter, value: Expr, scope: Scope, inner: Axis) -> Expr | N
     return None
 
 
+def _own_places(subscripts: Sequence[Expr], store: Store, context: Context) -> tuple[Expr, ...]:
+    """With `b` for each `slot[b]` that is distinct."""
+    return tuple(one for at in subscripts for one in context.program.told_apart(at, store.domain) or [at])
+
+
+def _slots(subscripts: Sequence[Expr]) -> list[list[Tensor]]:
+    return [[load.attr for load in loads_in([one])] for one in subscripts]
+
+
 def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
     """A tensor may be read into the state before the loop, and stored from the same elements after it."""
     stores = list(stores_in(body))
@@ -100,9 +108,12 @@ def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
         if writer.tensor.role == "state":
             continue
         readers = [one for one in stores if load in walk(one.expressions)]
-        sources = [one.attr for one in state_loads([writer.value]) if one.args == writer.subscripts]
+        written = _own_places(writer.subscripts, writer, context)
+        sources = [one.attr for one in state_loads([writer.value]) if one.args == written]
         for reader in readers:
             at = (reader.subscripts[0], *load.args[1:]) if load in context.program.trusted else load.args
+            if written != writer.subscripts:
+                at = _own_places(load.args, reader, context) if _slots(load.args) == _slots(writer.subscripts) else ()
             direct = reader in body and writer in body and stores.index(reader) < stores.index(writer)
             same = reader.tensor.role == "state" and at == reader.subscripts and not reader.value.heavy
             widest = len(at) == max(len(one.tensor.shape) for one in stores if one.tensor.role == "state")

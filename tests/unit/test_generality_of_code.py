@@ -33,7 +33,7 @@ def renamed(spec):
     """The spec's file with other names for everything, and no comments."""
     tree = ast.parse(spec.source.text)
     fixed = {*builtin_scope(), "kernel", "case", "out", "inout", "state", "dtype"}
-    fixed |= {"batch", "dynamic", "typical", "reuses", "tolerance", *library_formats()}
+    fixed |= {"batch", "dynamic", "typical", "distinct", "reuses", "tolerance", *library_formats()}
     attends = [one for one in ast.walk(tree) if isinstance(one, ast.Call) and ast.unparse(one.func) == "attend"]
     bases = [keyword for one in attends for keyword in one.keywords]
     for node in ast.walk(tree):

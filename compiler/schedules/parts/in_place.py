@@ -27,6 +27,7 @@ def crossings(store: Store, load: Expr, domain: Domain, bound: set[Expr], progra
         for axis, (written, read) in enumerate(zip(store.subscripts, load.args, strict=True))
         if (read is written and read not in bound) or (axis == 0 and load in program.trusted)
     }
+    same |= {one for written in same for one in program.told_apart(written, domain) if written.free.isdisjoint(bound)}
     return {one for one, extent in domain.items() if one not in same and static(extent) != 1}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from deg.compiler.ir.algebra import all_of, ceil_div, equal
 from deg.compiler.ir.expr import Expr, const, index
-from deg.compiler.ir.program import Domain, Store, Tensor, loads_in
+from deg.compiler.ir.program import Domain, Loop, Store, Tensor, loads_in, stores_in
 from deg.compiler.ir.tile import Axis, Comment, axes_of
 from deg.compiler.schedules.parts.emit import Emitter
 from deg.compiler.schedules.parts.places import Scope, extent_of
@@ -38,11 +38,28 @@ def uses_of(store: Store) -> list[tuple[Expr, Slot, Expr]]:
     return [use for tensor, at in accesses for use in zip(at, slots_of(tensor), tensor.shape, strict=True)]
 
 
-class Families:
+class Slots:
     """Which axes of the states go together. A family is known by one of its slots, its root."""
 
-    def __init__(self, stores: Sequence[Store]) -> None:
+    def __init__(self) -> None:
         self.parents: dict[Slot, Slot] = {}
+
+    def join_by_index(self, uses: Sequence[tuple[Expr, Slot, Expr]]) -> None:
+        first: dict[Expr, Slot] = {}
+        for subscript, slot, _ in uses:
+            self.parents[self.root(slot)] = self.root(first.setdefault(subscript, slot))
+
+    def root(self, slot: Slot) -> Slot:
+        while self.parents.get(slot, slot) != slot:
+            slot = self.parents[slot]
+        return slot
+
+
+class Families(Slots):
+    """The families of a recurrence in which at most one is summed over."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        super().__init__()
         self.extents: dict[Slot, Expr] = {}
         self.names: dict[Slot, str] = {}
         summed = {slot for store in stores for slot in self.join(store)}
@@ -66,22 +83,16 @@ class Families:
         """Joins the slots that share an index in a store. Gives those that it sums over."""
         if not (uses := uses_of(store)):
             raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
-        first: dict[Expr, Slot] = {}
+        self.join_by_index(uses)
         for subscript, slot, extent in uses:
             if subscript.op != "index":
                 raise Unfit("the state is read at a computed position")
             if store.domain.get(subscript, extent) is not extent:
                 raise Unfit("an index ranges over only part of the state")
             self.extents[slot] = extent
-            self.parents[self.root(slot)] = self.root(first.setdefault(subscript, slot))
             if "." not in subscript.attr:
                 self.names.setdefault(slot, subscript.attr)
         return [slot for subscript, slot, _ in uses if subscript not in store.domain]
-
-    def root(self, slot: Slot) -> Slot:
-        while self.parents.get(slot, slot) != slot:
-            slot = self.parents[slot]
-        return slot
 
     def index_of(self, slot: Slot) -> Expr:
         return self.indices[self.root(slot)]
@@ -115,6 +126,12 @@ class Carried:
             raise Unfit(_CROSSES)
         leads = all_of(lead for family, lead in self.leads.items() if family not in present)
         return {one: self.places[family] for one, family in families.items()}, leads
+
+    def rows_of(self, loop: Loop) -> Scope:
+        """The places of a loop's rows, where all of its stores agree on them."""
+        scopes = [(store, self.scope_of(store)[0]) for store in stores_in(loop.body)]
+        places = {row: {scope.get(row) for store, scope in scopes if row in store.domain} for row in loop.rows}
+        return {row: place for row, found in places.items() if len(found) == 1 and (place := found.pop())}
 
     def read(self, load: Expr, scope: Scope) -> Expr:
         pairs = zip(load.args, slots_of(load.attr), strict=True)

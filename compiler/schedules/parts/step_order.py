@@ -1,13 +1,13 @@
 """Keeps the stores of a recurrence's steps in order, though its threads do not wait for one another."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from deg.compiler.ir import reductions
 from deg.compiler.ir.algebra import all_of, convert, equal, maximum, replace, terms
 from deg.compiler.ir.bounds import never_negative
 from deg.compiler.ir.expr import Expr, const, fresh_index, static
-from deg.compiler.ir.program import Domain, Loop, Statement, Store, loads_in
+from deg.compiler.ir.program import Domain, Loop, Program, Statement, Store, loads_in
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.places import ranges_of
 from deg.compiler.schedules.parts.states import Unfit
@@ -17,24 +17,25 @@ def in_order(body: Sequence[Statement], context: Context) -> tuple[list[Store], 
     """Stores that must come first, and the body with no write that another thread's later step would overwrite."""
     earlier: list[Store] = []
 
-    def statement(one: Statement, steps: Domain) -> Statement:
+    def statement(one: Statement, steps: Domain, rows: frozenset[Expr]) -> Statement:
         if isinstance(one, Loop):
-            inner = steps | {one.index: one.extent}
-            return dataclasses.replace(one, body=tuple(statement(line, inner) for line in one.body))
+            inner, rows = steps | {one.index: one.extent}, rows.union(one.rows if one.is_ragged else ())
+            return dataclasses.replace(one, body=tuple(statement(line, inner, rows) for line in one.body))
         if one.tensor.role == "state":
             return one
-        known = _determined(one.subscripts, steps | one.domain)
+        known = determined(one.subscripts, steps | one.domain, context.program, rows)
         if known >= steps.keys() or known >= one.domain.keys():  # an element has one step, or one thread
             return one
         earlier.append(marks := _overwritten(one, steps, known, context))
         return dataclasses.replace(one, guard=one.guard & equal(marks.tensor.read(marks.subscripts), 0))
 
-    return earlier, [statement(one, {}) for one in body]
+    return earlier, [statement(one, {}, frozenset()) for one in body]
 
 
-def _determined(subscripts: Sequence[Expr], domain: Domain) -> set[Expr]:
-    """The indices in which two points must agree if they have the same subscripts."""
-    known = {one for one, extent in domain.items() if static(extent) == 1}
+def determined(subscripts: Sequence[Expr], domain: Domain, program: Program, given: Iterable[Expr] = ()) -> set[Expr]:
+    """The indices in which two points must agree, if they have the same subscripts and agree in those `given`."""
+    known = {*given, *(one for one, extent in domain.items() if static(extent) == 1)}
+    known.update(one for subscript in subscripts for one in program.told_apart(subscript, domain))
     for subscript in [*subscripts] * len(subscripts):
         known |= _digits(subscript, domain, known)
     return known
@@ -49,7 +50,7 @@ def _digits(subscript: Expr, domain: Domain, known: set[Expr]) -> set[Expr]:
         one, *others = unknown
         stride = const(1) if term is one else replace(term, {one: const(1)})
         linear = term is one or (term.op == "mul" and one in term.args and stride in term.args and not stride.free)
-        if others or not linear or one in strides:
+        if others or one not in domain or not linear or one in strides:
             return set()
         strides[one] = stride * abs(factor)
     digits, reach = set(strides), const(0)
@@ -67,7 +68,8 @@ def _overwritten(store: Store, steps: Domain, known: set[Expr], context: Context
     (step, count), *inner = steps.items()
     unknown = {one: extent for one, extent in store.domain.items() if one not in known}
     places = [one for one in store.subscripts if not one.free <= known]
-    if inner or not loads_in(places) or any(one.attr.role != "in" for one in loads_in([store.guard, *places])):
+    sized = not inner and count.host
+    if not sized or not loads_in(places) or any(one.attr.role != "in" for one in loads_in([store.guard, *places])):
         raise Unfit(f"different steps may store to the same element of `{store.tensor.name}`")
     start = places[0] - step
     if step in start.free:

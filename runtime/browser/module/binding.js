@@ -1,4 +1,4 @@
-// Binds a call by following a solved signature, as templates/binder.py does. It touches no data.
+// Binds a call by following a solved signature, as templates/binder.py does. It reads no data from the device.
 
 import { ArgumentError, shown } from "./errors.js";
 import { evaluate } from "./expression.js";
@@ -17,6 +17,8 @@ export class Call {
   given = new Map();
   /** @type {Known} */
   known = new Map();
+  /** @type {Map<string, number[]>} The `distinct` arguments that are on the host. */
+  #listed = new Map();
 
   /** @param {Context} context @param {Signature} signature @param {unknown[]} args */
   constructor(context, signature, args) {
@@ -25,6 +27,12 @@ export class Call {
     for (const steps of [signature.kinds, signature.sizes, signature.checks]) this.follow(steps);
     /** The outputs to allocate. */
     this.wanted = signature.parameters.filter(isTensor).filter(({ name }) => this.known.has(`${name}.new`));
+    /** Copies of those on the host, to free after the call. */
+    this.uploaded = [...this.#listed].map(([name, values]) => {
+      const tensor = context.tensor(values, [values.length], "i32");
+      this.given.set(name, tensor);
+      return tensor;
+    });
   }
 
   /** @param {BindingStep[]} steps */
@@ -82,6 +90,12 @@ export class Call {
       this.known.set(`${name}.shape`, value.shape);
       if (value instanceof Packed) this.known.set(`${name}.format`, value.format);
       else this.known.set(`${name}.dtype`, value.dtype);
+      return;
+    }
+    const values = "distinct" in parameter && (Array.isArray(value) || value instanceof Int32Array) && [...value];
+    if (values && values.every(Number.isInteger)) {
+      this.#listed.set(name, values);
+      this.known.set(`${name}.shape`, [values.length]).set(`${name}.dtype`, "i32").set(`${name}.values`, values);
       return;
     }
     const isNumber = typeof value === "number" || typeof value === "boolean";

@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from deg.compiler.ir.algebra import Rewriter, replace
+from deg.compiler.ir.algebra import Rewriter
 from deg.compiler.ir.expansion import expand_operations
-from deg.compiler.ir.expr import const, deep_recursion, size
+from deg.compiler.ir.expr import const, deep_recursion
 from deg.compiler.ir.plan import Branch, Plan, Repeat, Step, kernels_in
-from deg.compiler.ir.program import Loop, Program, Statement, Store, Tensor, map_body, stores_in, tensors_read
+from deg.compiler.ir.program import Program, Store, Tensor, tensors_read
 from deg.compiler.ir.tile import Dot, flatten
 from deg.compiler.ir.verify import Passes, checked, run_passes
+from deg.compiler.loop_planner import plan_statements
 from deg.compiler.passes import bindings, long_sums
 from deg.compiler.passes.branches import split_on_scalars
 from deg.compiler.passes.filters import narrow_ranges
@@ -20,11 +21,10 @@ from deg.compiler.passes.fusion import fuse, join_stores
 from deg.compiler.passes.layers import cut_layers
 from deg.compiler.passes.snapshots import take_snapshots
 from deg.compiler.passes.tables import load_large_tables
-from deg.compiler.schedules import attend, attention_form, contract, rows, scan
+from deg.compiler.schedules import attend, attention_form, contract, rows
 from deg.compiler.schedules.parts.dispatches import together
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.in_place import Hazard
-from deg.compiler.schedules.parts.states import Unfit
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
 
@@ -46,11 +46,6 @@ def make_plan(program: Program, target: Target, tiler: Tiler) -> Plan:
             return Plan(program, target, tuple(steps), scratch, tuple(dict.fromkeys(planner.context.notes)))
 
 
-def _touches_state(statement: Statement) -> bool:
-    stores = list(stores_in([statement]))
-    return any(tensor.role == "state" for tensor in tensors_read(stores) | {store.tensor for store in stores})
-
-
 class _Planner:
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -64,37 +59,15 @@ class _Planner:
             narrow_ranges,
             partial(take_snapshots, tensors=saved, context=self.context),
         ]
-        return tuple(self.block(run_passes(program, passes).body))
-
-    def block(self, body: Sequence[Statement], in_loop: bool = False) -> list[Step]:
-        places = [place for place, statement in enumerate(body) if _touches_state(statement)]
-        if in_loop or not places:
-            return self.passes(body)
-        before, run, after = body[: places[0]], body[places[0] : places[-1] + 1], body[places[-1] + 1 :]
-        steps = self.passes(before)
-        try:
-            recurrence = scan.schedule(run, self.context)
-        except Unfit as reason:
-            self.context.notes.append(
-                f"each step of the recurrence is dispatched alone, with the state in memory: {reason}"
-            )
-            return [*steps, *self.passes([*run, *after])]
-        self.record(list(stores_in(run)))
-        return [*steps, *recurrence, *self.passes(after)]
+        return tuple(plan_statements(run_passes(program, passes).body, self))
 
     def record(self, stores: Sequence[Store]) -> None:
         for tensor in tensors_read(stores) & self.written:
             raise Hazard(tensor)
         self.written |= {store.tensor for store in stores if store.tensor.is_argument}
 
-    def passes(self, body: Sequence[Statement]) -> list[Step]:
-        steps: list[Step] = []
-        for is_loop, run in itertools.groupby(body, lambda one: isinstance(one, Loop)):
-            if is_loop:
-                steps += [self.repeat(loop) for loop in run if isinstance(loop, Loop)]
-                continue
-            steps += self.whole_or_in_parts(cut_layers(list(stores_in(run)), self.context))
-        return steps
+    def stores(self, stores: Sequence[Store]) -> list[Step]:
+        return self.whole_or_in_parts(cut_layers(stores, self.context))
 
     def whole_or_in_parts(self, stores: Sequence[Store]) -> list[Step]:
         extents = long_sums.long_extents(stores)
@@ -127,12 +100,6 @@ class _Planner:
             made = [step for one in group for step in self.one_pass(one)]
             steps += together(kernels_in(made), self.context) if is_rows else made
         return steps
-
-    def repeat(self, loop: Loop) -> Repeat:
-        counter = f"{loop.index.attr}.step"
-        body = map_body(loop.body, partial(replace, changes={loop.index: size(counter)}))
-        self.written |= {store.tensor for store in stores_in(body) if store.tensor.is_argument}
-        return Repeat(counter, loop.extent, tuple(self.block(body, in_loop=True)))
 
     def one_pass(self, one: Pass) -> list[Step]:
         self.record(one.stores)

@@ -63,6 +63,11 @@ class Device:
         self._memory = ffi.new("VkPhysicalDeviceMemoryProperties *")
         lib.vkGetPhysicalDeviceMemoryProperties(adapter.handle, self._memory)
 
+    def local_bytes(self) -> int:
+        """Of the largest heap on the device. A smaller one is most often a window on it, which the host can map."""
+        heaps = self._memory.memoryHeaps[0 : self._memory.memoryHeapCount]
+        return max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+
     def create(self, kind: str, info: Any, doing: str) -> Any:
         """Calls vkCreate<kind>."""
         handle = ffi.new(f"Vk{kind} *")

@@ -46,6 +46,7 @@ class VulkanDriver:
     def __init__(self, device: Device) -> None:
         self.device, self.guard = device, device.guard
         self.target, self.software = device.target, device.software
+        self.capacity: int | None = device.local_bytes()
         limits = device.adapter.limits
         self.alignment = max(limits.minStorageBufferOffsetAlignment, 16)
         self.pool = Pool(self._create_block, self._destroy_blocks, device.adapter.largest_buffer(), SMALL_BYTES)

@@ -163,7 +163,8 @@ class _Machine:
     def run(self, body: Iterable[Statement], steps: dict[Expr, _Value]) -> None:
         for statement in body:
             if isinstance(statement, Loop):
-                for step in range(self.extent(statement.extent)):
+                ragged = statement.is_ragged and self.value(statement.longest(), _Frame(None, frozenset(), steps))
+                for step in range(int(ragged.array) if ragged else self.extent(statement.extent)):
                     self.run(statement.body, steps | {statement.index: _Value(np.int32(step))})
             else:
                 self.store(statement, steps)

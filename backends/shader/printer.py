@@ -45,6 +45,8 @@ class Storage:
     """The widths of its accesses, in words."""
     atomic: bool = False
     """Whether part of a word is written, which takes a compare-and-swap."""
+    coherent: bool = False
+    """Whether a thread may read what another has written."""
 
     @property
     def unit(self) -> int:
@@ -165,7 +167,9 @@ class _Shader(Listing):
                 return Line("call", "deg_share" if COUNTS[words.dtype] == 4 else "deg_share2", args)
             case instructions.ShareScale() | instructions.ShareFragment():
                 return Line("call", "deg_scale" if isinstance(one, instructions.ShareScale) else "deg_unload", args)
-            case Barrier():
+            case Barrier(publishes):
+                for storage in self.storage.values():
+                    storage.coherent |= publishes and storage.writable
                 return Line("barrier", "shared" if isinstance(one, instructions.SharedBarrier) else "storage")
         assert isinstance(one, Block)
         return self.nested(one, args)

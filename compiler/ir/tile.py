@@ -156,6 +156,9 @@ class Write(Instruction):
 class Barrier(Instruction):
     """The workgroup's reads of memory so far come before its later writes."""
 
+    publishes: bool = False
+    """Whether its threads go on to read what the others have written."""
+
 
 @dataclass(frozen=True, eq=False)
 class Comment(Instruction):

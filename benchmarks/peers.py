@@ -27,6 +27,10 @@ def peers_of(work: Workload) -> dict[str, Peer]:
             return {"cuBLAS, dense" if work.format else "cuBLAS": lambda x, w, y: torch.mm(x, w.T, out=y)}
         case "linear_fp8":
             return {"cuBLAS": _in_fp8}
+        case "expert_linear":
+            return {"grouped_mm, dense" if work.format else "grouped_mm": _grouped}
+        case "token_logprobs":
+            return {"torch.compile": torch.compile(_logprobs)}
         case "swiglu":
             return {"cuBLAS": lambda x, w_gate, w_up, **_: functional.silu(x @ w_gate.T) * (x @ w_up.T)}
         case "fork_attention" if work.integers["plen"][0]:
@@ -47,6 +51,18 @@ def peers_of(work: Workload) -> dict[str, Peer]:
 def _in_fp8(x: Tensor, xs: Tensor, w: Tensor, ws: Tensor, y: Tensor) -> Tensor:
     """cuBLAS wants the scales of `x` by columns. They are random, so it reads them so as they lie."""
     return torch._scaled_mm(x, w.T, xs.view(xs.shape[::-1]).T, ws.T, out_dtype=y.dtype)
+
+
+def _grouped(x: Tensor, w: Tensor, expert: Tensor, y: Tensor) -> Tensor:
+    """Its time includes sorting the tokens by expert, and putting them back."""
+    keys, rows = torch.sort(expert.view(-1))
+    counts = torch.zeros(len(w), dtype=torch.int32, device=x.device).index_add_(0, keys, torch.ones_like(keys))
+    products = torch._grouped_mm(x[:, 0].index_select(0, rows // expert.size(1)), w.mT, counts.cumsum(0).int())
+    return y.flatten(0, 1).index_copy_(0, rows, products)
+
+
+def _logprobs(x: Tensor, w: Tensor, target: Tensor, logprob: Tensor) -> Tensor:
+    return (x @ w.T).float().log_softmax(-1).gather(1, target[:, None].long())
 
 
 def _own_keys(kind: SDPBackend, q: Tensor, ok: Tensor, ov: Tensor, **_: Tensor) -> Tensor:

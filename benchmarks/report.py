@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from workloads import OTHERS, QUANTISED, WORKLOADS, Workload
+from workloads import OTHERS, QUANTISED, SERVING, WORKLOADS, Workload
 
 DOCS = Path(__file__).parent.parent / "docs"
 BACKENDS = {"triton": ("Triton", "#1b6fc2"), "vulkan": ("Vulkan", "#c8501e"), "webgpu": ("WebGPU", "#2b8a57")}
@@ -80,6 +80,7 @@ def main(path: Path) -> None:
     tables = {
         "main": table(WORKLOADS, results["times"]),
         "quantised": table(QUANTISED, results["times"]),
+        "serving": table(SERVING, results["times"]),
         "others": table(OTHERS, results["times"]),
         "host": "\n".join(host),
     }

@@ -18,7 +18,7 @@ import timing
 import torch
 from peers import peers_of
 from plain_triton import scaled
-from workloads import OTHERS, QUANTISED, WORKLOADS, Workload
+from workloads import OTHERS, QUANTISED, SERVING, WORKLOADS, Workload
 
 import deg
 from deg.blocks import random_blocks
@@ -111,7 +111,7 @@ def main(output: Path, pattern: str, backends: tuple[str, ...]) -> None:
     if "triton" in backends:
         x = torch.ones(8, 4096, device="cuda")
         results["host"]["A plain Triton kernel of three arguments"] = host_microseconds(lambda: scaled(x, 2.0))
-    for work in (one for one in (*WORKLOADS, *QUANTISED, *OTHERS) if re.search(pattern, one.name)):
+    for work in (one for one in (*WORKLOADS, *QUANTISED, *SERVING, *OTHERS) if re.search(pattern, one.name)):
         floor = max(work.traffic(deg.ops[work.kernel].spec) / bandwidth, work.flops / rate)
         times = {"floor": floor} | measure(work, backends)
         results["times"][work.name] = {name: round(value, 1) for name, value in times.items()}

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import deg
 from deg import Format
 from deg.compiler.front.spec import Parameter, Spec
@@ -26,6 +28,8 @@ class Workload:
     flops: float = 0
     format: Format | None = None
     """Of its tensor `w`, if that is packed."""
+    read: dict[str, float] = field(default_factory=dict)
+    """The share that it reads of each tensor that it does not read whole."""
 
     def tensors(self, spec: Spec) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and type of each tensor that it passes, with `half` for the 16-bit type."""
@@ -45,7 +49,7 @@ class Workload:
         sizes = {"half": 2, "bf16": 2, "u8": 1, "e4m3": 1}
         packed = {"w": self.format.block_bytes / self.format.values} if self.format else {}
         return sum(
-            round(math.prod(shape) * packed.get(name, sizes.get(dtype, 4)))
+            round(math.prod(shape) * packed.get(name, sizes.get(dtype, 4)) * self.read.get(name, 1))
             * (2 if spec.parameters[name].kind == "inout" else 1)
             for name, (shape, dtype) in self.tensors(spec).items()
         )
@@ -73,6 +77,29 @@ def _packed(name: str, m: int) -> Workload:
 
 def _fp8(m: int, n: int, k: int) -> Workload:
     return replace(_linear(m, n, k, "linear_fp8"), flops=m * n * k)  # fp8 runs at twice the rate of bf16
+
+
+def _experts(tokens: int, name: str = "") -> Workload:
+    """The gate and up projections of Qwen3-30B-A3B."""
+    chosen = np.random.default_rng(0).random((tokens, 128)).argsort()[:, :8]
+    format = deg.ops[name] if name else None
+    assert format is None or isinstance(format, Format)
+    return Workload(
+        f"expert_linear {name or 'dense'} S{tokens}",
+        "expert_linear",
+        {"S": tokens, "J": 1, "TOP": 8, "E": 128, "N": 1536, "K": 2048},
+        {"expert": chosen.tolist()},
+        flops=2 * tokens * 8 * 1536 * 2048,
+        format=format,
+        read={"w": len(np.unique(chosen)) / 128},
+    )
+
+
+def _logprobs(m: int, v: int, k: int) -> Workload:
+    targets = {"target": [row * 7919 % v for row in range(m)]}
+    return Workload(
+        f"token_logprobs M{m} V{v}", "token_logprobs", {"M": m, "V": v, "K": k}, targets, flops=2 * m * v * k
+    )
 
 
 def _forks(
@@ -127,6 +154,12 @@ QUANTISED = [
     *(_packed(name, 512) for name in ("q4_k", "q8_0")),
     _fp8(16, 14336, 4096),
     _fp8(4096, 4096, 4096),
+]
+
+SERVING = [
+    *(_experts(tokens) for tokens in (1, 64, 4096, 40960)),
+    *(_experts(tokens, "q4_k") for tokens in (1, 512)),
+    _logprobs(4096, 151936, 4096),
 ]
 
 # Kernels and sizes for which nothing was tuned.

@@ -15,6 +15,7 @@ from deg.compiler.ir.verify import Passes, checked, run_passes
 from deg.compiler.loop_planner import plan_statements
 from deg.compiler.passes import bindings, long_sums
 from deg.compiler.passes.branches import split_on_scalars
+from deg.compiler.passes.epilogues import reduce_in_epilogues
 from deg.compiler.passes.filters import narrow_ranges
 from deg.compiler.passes.fission import Fission, Pass, Schedule
 from deg.compiler.passes.fusion import fuse, join_stores
@@ -67,7 +68,7 @@ class _Planner:
         self.written |= {store.tensor for store in stores if store.tensor.is_argument}
 
     def stores(self, stores: Sequence[Store]) -> list[Step]:
-        return self.whole_or_in_parts(cut_layers(stores, self.context))
+        return self.whole_or_in_parts(reduce_in_epilogues(cut_layers(stores, self.context), self.context))
 
     def whole_or_in_parts(self, stores: Sequence[Store]) -> list[Step]:
         extents = long_sums.long_extents(stores)

@@ -14,6 +14,7 @@ import deg
 from deg import checking
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.front.cases import read_case
+from deg.compiler.front.parser import library_formats
 from deg.compiler.front.source import Source
 from deg.compiler.target import Target
 from deg.runtime import binding
@@ -32,7 +33,9 @@ def ints(*values):
 def outputs_of(kernel, device, *args, **kwargs):
     """The tensors that a call writes, by name. The arguments stay as they are."""
     arguments = binding.by_name(kernel.spec, args, kwargs)
-    for name, (shape, dtype) in binding.bind(kernel.spec, arguments).fresh.items():
+    packed = {name: value for name, value in arguments.items() if isinstance(value, deg.Packed)}
+    stored, packings = ({name: getattr(one, part) for name, one in packed.items()} for part in ("data", "packing"))
+    for name, (shape, dtype) in binding.bind(kernel.spec, arguments | stored, packings).fresh.items():
         arguments[name] = poison(shape, DTYPES[dtype].numpy)
     return checking.run(kernel, kernel.spec, arguments, device)
 
@@ -47,7 +50,8 @@ def call(kernel, device, *args, **kwargs):
 def trial_of(kernel, **values):
     """What `@case(**values)` above the kernel would be, with f32 for the types that it leaves open."""
     source = Source("case", f"case({', '.join(f'{name}={value!r}' for name, value in values.items())})")
-    case = read_case(dataclasses.replace(kernel.spec, source=source), ast.parse(source.text, mode="eval").body)[0]
+    spec = dataclasses.replace(kernel.spec, source=source)
+    case = read_case(spec, ast.parse(source.text, mode="eval").body, library_formats)[0]
     return checking.Trial(kernel, kernel.spec, case)
 
 

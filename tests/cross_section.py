@@ -26,6 +26,12 @@ def check_products(device):
     invariance.check_batches(ops.linear_int4, device, (1, 2, 3), M=9, N=24, K=256, GROUPS=8, T="f16")
 
 
+def check_grouped_and_reduced_products(device):
+    experts = [[row % 3, row % 5] for row in range(70)]
+    invariance.check_batches(ops.expert_linear, device, (1,), J=1, E=4, N=24, K=16, T="f16", W="f16", expert=experts)
+    invariance.check_batches(ops.token_logprobs, device, (1,), M=40, V=4100, K=16, T="f16", W="f16")
+
+
 def check_attention(device):
     invariance.check_cached_attention(device, length=40, keys=70, tokens=(0, 39), window=50, dtype="f16")
 
@@ -40,4 +46,6 @@ if __name__ == "__main__":
     for backend in sys.argv[1:]:
         for check in CHECKS:
             check(backend)
+        if deg.device(backend).target.matrices:
+            check_grouped_and_reduced_products(backend)
     print(json.dumps([dataclasses.asdict(deg.device(backend).target) for backend in sys.argv[1:]]))

@@ -14,9 +14,19 @@ def norm_linear(a):
     return {"y": a.rounded(F.rms_norm(a.x, a.scale.shape, a.scale, 1e-6), "x") @ a.w.T}
 
 
-def route(a):
-    logits, experts = a.logits.sort(descending=True, stable=True)
-    return {"expert": experts[:, : a.top], "weight": logits[:, : a.top].softmax(-1)}
+def sigmoid_route(a):
+    experts = (a.logits.sigmoid() + a.bias).topk(a.top).indices
+    return {"expert": experts, "weight": F.normalize(a.logits.sigmoid().gather(1, experts), 1)}
+
+
+def expert_swiglu(a):
+    gate, up = (torch.einsum("sk,sjnk->sjn", a.x, w[a.expert]) for w in (a.w_gate, a.w_up))
+    return {"y": F.silu(gate) * up}
+
+
+def add_adapters(a):
+    small = a.rounded(torch.einsum("sk,srk->sr", a.x, a.down[a.adapter]), "x")
+    return {"y": a.y + torch.einsum("sr,snr->sn", small, a.up[a.adapter]) * (a.adapter[:, None] >= 0)}
 
 
 def combine_experts(a):

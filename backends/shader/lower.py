@@ -10,6 +10,7 @@ from deg.backends.lookups import bound_lookups
 from deg.backends.shader.as_written import fence_regroupings
 from deg.backends.shader.control import mark_uniform, name_loop_bounds, prefetch_loads
 from deg.backends.shader.distribute import distribute
+from deg.backends.shader.hoisting import hoist_address_loads
 from deg.backends.shader.matrix_dots import hold_totals_in_fragments
 from deg.backends.shader.printer import Main, main_of, render
 from deg.compiler.ir.cleanup import expand_range_tests
@@ -32,6 +33,7 @@ def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         mark_uniform,
         name_loop_bounds,
         prefetch_loads,
+        hoist_address_loads,
     ]
     if target.language not in (known := _mains.setdefault(kernel, {})):
         known[target.language] = main_of(kernel, run_passes(kernel, passes), plan, target.language), {}

@@ -35,3 +35,5 @@ class ShaderOptions(Options):
     dots: InRegisters | InFragments = InRegisters()
     prefetch: bool = True
     """Whether there are registers for a loop's next loads."""
+    hoists: bool = False
+    """Whether there are registers for the integers that a loop would read anew each time, to make its addresses."""

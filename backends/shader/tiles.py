@@ -19,6 +19,7 @@ from deg.compiler.schedules.tiles import (
     RowsTile,
     ScanShape,
     ScanTile,
+    SortTile,
 )
 from deg.compiler.target import MatrixShape
 
@@ -30,6 +31,7 @@ _PACKED_RUN = 32  # values that a thread decodes together, which are whole words
 _SMALL_TILES = {8: (8, 32, 32, 64), None: (64, 64, 16, 256)}
 _LARGE_TILES = {8: (8, 16, 128, 64), 32: (16, 32, 64, 128), 256: (64, 64, 32, 256), None: (128, 128, 32, 256)}
 _OTHER_TILES = ((32, 32, 32, 64), (32, 64, 32, 128), (64, 64, 32, 128), (128, 64, 16, 128), (128, 128, 16, 256))
+_GROUP_TILES = {8: (8, 32, 128, 128), 32: (32, 64, 32, 128), 64: (64, 64, 32, 256), None: (128, 128, 32, 256)}
 
 # (rows, columns, depth, subgroups down, subgroups across), for fragments of 16.
 _MATRIX_TILES = {
@@ -38,6 +40,7 @@ _MATRIX_TILES = {
     512: (128, 128, 64, 2, 4),
     None: (128, 128, 32, 2, 2),
 }
+_GROUP_MATRIX_TILES = {16: (16, 64, 256, 1, 4), 64: (64, 64, 128, 2, 4), None: _MATRIX_TILES[None]}
 _OTHER_MATRIX_TILES = ((16, 16, 256, 1, 1), (16, 64, 256, 1, 4), (32, 64, 128, 2, 4), (128, 256, 32, 2, 4))
 
 
@@ -105,7 +108,24 @@ class ShaderTiles(Rules):
     def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
         return False, None
 
+    def reduced_columns(self, shape: ContractShape) -> int:
+        return 128 if self.large else 64
+
+    def reducing_tiles(self, shape: ContractShape) -> tuple[ContractTile, ...]:
+        width = shape.reduced
+        if matrix := self.matrix(shape.dtype):
+            columns = width * 16 // matrix.m
+            few = self.matrix_tile(shape, 32, matrix, (32, columns, 64, 1, 4))
+            many = self.matrix_tile(shape, None, matrix, (128, columns, 32, 2, 2))
+        else:
+            few = self.register_tile(shape, 8, (8, width, 32, min(width, self.threads)))
+            many = self.register_tile(shape, None, (width * self.threads // 256, width, width // 4, self.threads))
+        assert len({(one.width, one.columns.threads, one.columns.vector) for one in (few, many)}) == 1, "one fold"
+        return few, many
+
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
+        if shape.reduced:
+            return self.reducing_tiles(shape)
         if shape.typical_rows and shape.typical_rows <= _FEW_ROWS:
             counts = {1: 1, 2: 2, 4: 4, None: 8} if self.large else {1: 1, None: 4}
             return tuple(self.matrix_vector(shape, most, rows) for most, rows in counts.items())
@@ -114,12 +134,14 @@ class ShaderTiles(Rules):
             # With two workgroups for each core, one can load while the other multiplies, and smaller ones do better.
             wide = (shape.columns or 0) * shape.copies * 512 >= 2 * self.target.cores * 128 * 128 and self.large
             tiles = _MATRIX_TILES | ({512: _MATRIX_TILES[None]} if wide else {})
+            tiles = _GROUP_MATRIX_TILES if shape.grouped else tiles
             chosen = {most: self.choose(shape.key(most), tile, others) for most, tile in tiles.items()}
             return tuple(self.matrix_tile(shape, most, matrix, tile) for most, tile in chosen.items())
         fitting = [
             tile for tile in (*_LARGE_TILES.values(), *_SMALL_TILES.values(), *_OTHER_TILES) if tile[3] <= self.threads
         ]
-        by_rule = _LARGE_TILES if self.large else _SMALL_TILES if self.threads == 256 else {None: _OTHER_TILES[0]}
+        large = _GROUP_TILES if shape.grouped else _LARGE_TILES
+        by_rule = large if self.large else _SMALL_TILES if self.threads == 256 else {None: _OTHER_TILES[0]}
         return tuple(
             self.register_tile(shape, most, self.choose(shape.key(most), tile, fitting))
             for most, tile in by_rule.items()
@@ -162,7 +184,8 @@ class ShaderTiles(Rules):
             lanes,
             _in_registers("k", depth),
             threads,
-            options=ShaderOptions(InRegisters(False, transposed, self.large)),
+            options=ShaderOptions(InRegisters(False, transposed, self.large), hoists=shape.grouped),
+            clamps_rows=shape.grouped,
         )
 
     def matrix_tile(
@@ -183,10 +206,16 @@ class ShaderTiles(Rules):
             most,
             *axes,
             threads,
-            options=ShaderOptions(InFragments(matrix, down, across)),
+            options=ShaderOptions(InFragments(matrix, down, across), hoists=shape.grouped),
             cooperative=True,
-            clamps_rows=bool(shape.packed),
+            clamps_rows=bool(shape.packed) or shape.grouped,
         )
+
+    def sort(self) -> SortTile:
+        side = 1 << log2(self.threads) // 2
+        lanes = Axis("column", side, 1, side)
+        rows = _beside("row", side, lanes, side * side)
+        return SortTile(rows, lanes, _in_registers("place", side), 8 if self.large else 2, side * side)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         at_once = 12 if self.large else 1

@@ -14,6 +14,7 @@ from deg.compiler.schedules.tiles import ContractShape, ContractTile
 
 _ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, None)
 _HOPPER_ROW_COUNTS = (16, 32, 64, *range(128, 4096 + 1, 128), None)  # one more row of tiles can add a whole wave
+_GROUP_ROW_COUNTS = (16, 32, 64, 128)  # a group's last tile is part empty, so higher ones waste more than they gain
 
 _MOST_PRECOMPUTED = 2**27  # weights, which then take scratch memory
 
@@ -108,22 +109,38 @@ class ProductTiles(Rules):
         # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
         few = _typically_few(shape)
         small = shape.columns * shape.depth * shape.products * shape.copies <= _MOST_PRECOMPUTED
-        return shape.columns >= 512, 128 if small and not (few or self.decodes(shape)) else None
+        return shape.columns >= 512, 128 if small and not (few or self.decodes(shape) or shape.reduced) else None
+
+    def reduced_columns(self, shape: ContractShape) -> int:
+        if shape.dtype == "f32" or shape.packed:
+            return 64
+        return 256 if self.hopper and (shape.columns or 0) >= 256 * self.target.cores else 128
+
+    def reducing_tile(self, shape: ContractShape) -> Numbers:
+        """One tile serves any number of rows, since `tl.sum` follows the layout. With few it still waits on memory."""
+        if shape.dtype == "f32" or not self.hopper:
+            return 64, shape.reduced, 16 if shape.dtype == "f32" else 64, 4, 3, LOADS
+        if shape.packed:
+            return 128, shape.reduced, 128, 4, 3, TMA
+        return 128, shape.reduced, 64, 8 if shape.reduced > 128 else 4, 4, TMA
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
         few = _typically_few(shape)
+        if shape.reduced:
+            return self.fit(shape, {None: self.reducing_tile(shape)})
         if shape.dtype == "f32":
             small, large = (16, 32, 32, 2, 3, LOADS), (64, 64, 16, 4, 3, LOADS)
             return self.fit(shape, {32: small if few or self.hopper else large, None: small if few else large})
+        counts = _GROUP_ROW_COUNTS if shape.grouped else _HOPPER_ROW_COUNTS
         if self.decodes(shape):
-            return self.fit(shape, {most: self.packed_tile(shape, most) for most in _HOPPER_ROW_COUNTS})
+            return self.fit(shape, {most: self.packed_tile(shape, most) for most in counts})
         if shape.block:
-            return self.fit(shape, {most: block_tiles.choose(self, shape, most) for most in _HOPPER_ROW_COUNTS})
+            return self.fit(shape, {most: block_tiles.choose(self, shape, most) for most in counts})
         tiles: dict[int | None, Numbers] = {}
         odd = shape.products == 1 and shape.direct and self.copies_blocks(shape)
         rates = _MANY_ROWS | (_ODD_WIDTHS if odd else {})
         known = (*rates, *_FEW_ROWS, *_SHALLOWER.values(), *_ALSO_TRIED)
-        for most in _HOPPER_ROW_COUNTS if self.hopper else _ROW_COUNTS:
+        for most in counts if self.hopper or shape.grouped else _ROW_COUNTS:
             rows = most or 2**16
             if not self.hopper:
                 by_rule: Numbers = (16, 32, 128, 4, 3, LOADS) if few else (64, 128, 64, 4, 3, LOADS)
@@ -178,7 +195,7 @@ class ProductTiles(Rules):
                 if last[other] > place and low is not None and high:
                     gaps.append((gaps.pop()[0] if gaps and gaps[-1][1] == low else low, high))
             tiles.append(dataclasses.replace(self.shrunk(shape, numbers), most_rows=ranges[place][0][1], gaps=(*gaps,)))
-        return tuple(tiles)
+        return (*tiles[:-1], dataclasses.replace(tiles[-1], most_rows=None))
 
     def shrunk(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
         """The tile, cut down to the problem and to shared memory."""

@@ -16,6 +16,7 @@ from deg.compiler.schedules.tiles import (
     RowsTile,
     ScanShape,
     ScanTile,
+    SortTile,
 )
 
 _LONGEST_ROW = 16384
@@ -44,6 +45,10 @@ class TritonTiles(ProductTiles):
             lanes = power_of_two(width) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
             elements, warps = (2048 if self.few_registers else 4096) if lanes == 256 else 1024, 4
         return RowsTile(Axis("row", clamp(elements // lanes, 1, 512), 0), Axis("column", lanes, 3), 32 * warps)
+
+    def sort(self) -> SortTile:
+        # Triton lays a scattered store out along its first axis, so the keys are read along that too.
+        return SortTile(Axis("row", 16, 2), Axis("column", 32, 1), Axis("place", 32, 0), 8, 512)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         if self.few_registers:

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 
 from deg.compiler.ir import host, reductions
 from deg.compiler.ir.algebra import convert, maximum, rebuild, replace
 from deg.compiler.ir.bounds import Ranges, host_limit, never_negative
-from deg.compiler.ir.expr import BINDERS, Expr, const, index, node
+from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, walk
 from deg.compiler.ir.program import Domain, Store, Tensor, map_store
 from deg.compiler.passes.blocks import split_blocks
 from deg.compiler.passes.long_sums import is_part
@@ -79,6 +80,7 @@ class Fission:
     def passes(self, store: Store) -> list[Pass]:
         """The passes that carry out a store, its own last."""
         store = split_blocks(attention_form.split_groups(store))
+        store = map_store(store, partial(replace, changes=self.already_made(store)))
         tops = rows.outermost_heavy(store.expressions)
         kinds = {top: _matrix_work(top, store.domain, self.context) for top in tops}
         kind = next(filter(None, kinds.values()), None)
@@ -87,11 +89,26 @@ class Fission:
         if kind and kind[0] is Schedule.ATTEND:
             products = [attention_form.products_in(part.args[2], part.attr[1]) for part in anchors[0].args[1:]]
             kept = {anchors[0], *(one.reduction for found in products for one in found)}
+        elif kind and isinstance(layout := kind[1], contract_form.Layout) and layout.blocks:
+            own = {layout.blocks.index, *layout.columns}
+            inside = walk(anchors, lambda one: one.heavy)
+            kept = {one for one in inside if one.op == "reduce" and one.free & own and one.free >= {*layout.rows}}
         visitor = _Visitor(self, store, kept, None if kind else rows.column_of([store]))
         result = map_store(store, lambda value: visitor.visit(value, ranges_of(store.domain)))
         if visitor.earlier or result.expressions != store.expressions:
             return [*visitor.earlier, *self.passes(result)]
         return [Pass(kind[0], (store,), kind[1]) if kind else Pass(Schedule.ROWS, (store,))]
+
+    def already_made(self, store: Store) -> dict[Expr, Expr]:
+        """The store's products that an earlier pass has left in memory, each with the read of it."""
+        tops = [top for top in rows.outermost_heavy(store.expressions) if top.free == store.domain.keys()]
+        found = {top: self.made.get(_key(top, store.domain)) for top in tops if contract_form.match(top, store.domain)}
+        return {top: tensor.read(tuple(store.domain)) for top, tensor in found.items() if tensor}
+
+
+def _key(value: Expr, domain: Domain) -> Hashable:
+    """The same for values that differ only in the names of their indices."""
+    return replace(value, {one: index(f"cut.{axis}") for axis, one in enumerate(domain)}), *domain.values()
 
 
 class _Visitor:
@@ -145,8 +162,9 @@ class _Visitor:
 
     def materialise(self, value: Expr, domain: Domain) -> Expr:
         context = self.fission.context
-        key = (replace(value, {one: index(f"cut.{axis}") for axis, one in enumerate(domain)}), *domain.values())
-        at = tuple(domain) or (const(0),)
+        if (found := contract_form.match(value, domain)) and found[0].selection:  # each row of a group is elsewhere
+            domain = dict(sorted(domain.items(), key=lambda item: item[0] in found[0].columns))
+        key, at = _key(value, domain), tuple(domain) or (const(0),)
         if key not in self.fission.made:
             dtype = operand_type([value]) if value.dtype == "f32" else value.dtype
             label = context.program.labels.get(value) or _describe(next(iter(rows.outermost_heavy([value]))))

@@ -1,10 +1,12 @@
 """Reads the structure of a sum of products: which indices are its rows, its columns and its batch."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deg.compiler.dtypes import FP8
-from deg.compiler.ir.expr import Expr, const, static
+from deg.compiler.ir.algebra import replace, terms
+from deg.compiler.ir.expr import BINDERS, Expr, const, index, static, walk
 from deg.compiler.ir.program import Domain
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.factors import (
@@ -16,8 +18,31 @@ from deg.compiler.schedules.parts.factors import (
     separate_bytes,
     shared_span,
 )
+from deg.compiler.schedules.parts.groups import Selection, crowd, selection_in
 from deg.compiler.schedules.parts.places import extent_of
 from deg.compiler.schedules.tiles import ContractShape
+
+_FEWEST_COLUMNS = 8  # of an operand that rows select
+_USUAL_GROUPS = 64
+_BLOCK = ".block"
+
+
+@dataclass(frozen=True)
+class ColumnBlocks:
+    """An output's index that counts blocks of a product's columns, which are reduced and not stored."""
+
+    index: Expr
+    width: int
+    columns: Expr
+    """How many there are in all."""
+
+
+def block_index(column: Expr, number: int) -> Expr:
+    return index(f"{column.attr}{number or ''}{_BLOCK}")
+
+
+def is_block(one: Expr) -> bool:
+    return one.attr.endswith(_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -30,22 +55,66 @@ class Layout:
     ends: tuple[Expr, Expr]
     dtype: str
     """Of the sum."""
+    selection: Selection | None = None
+    """If the rows select their right operand."""
+    blocks: ColumnBlocks | None = None
+
+    def of_product(self, domain: Domain) -> Domain:
+        """The product's own indices, given the output's."""
+        if not self.blocks:
+            return domain
+        return {one: domain[one] for one in domain if not is_block(one)} | {self.columns[0]: self.blocks.columns}
 
 
 def match(reduction: Expr, domain: Domain, bytes_too: bool = False) -> tuple[Layout, Product] | None:
     if reduction.free != set(domain):
         return None
+    if reduction.op == "reduce" and (block := next(filter(is_block, reduction.args[0].free), None)):
+        return _in_blocks(reduction, block, domain)
     sort = separate_bytes if bytes_too and reduction.dtype == "i32" else separate
-    for column in reversed(domain):
-        found = sort(reduction, lambda factor, column=column: column in factor.free)  # type: ignore[misc]
-        if found is None:
-            continue
-        left = tuple(one for one in domain if one in found.left.free and one not in found.right.free)
-        right = tuple(one for one in domain if one in found.right.free and one not in found.left.free)
-        batch = tuple(one for one in domain if one not in (*left, *right))
-        if left and right and found.ends[0].free | found.ends[1].free <= set(batch):
-            return Layout(batch, left, right, found.ends, reduction.dtype), found
+    sorted_by = {one: sort(reduction, lambda factor, one=one: one in factor.free) for one in reversed(domain)}  # type: ignore[misc]
+    products = {column: product for column, product in sorted_by.items() if product}
+    plain = (_laid_out(product, domain) for product in products.values())
+    grouped = (_grouped(product, column, domain) for column, product in products.items())
+    return next(filter(None, plain), None) or next(filter(None, grouped), None)
+
+
+def match_columns(reduction: Expr, domain: Domain) -> tuple[Layout, Product] | None:
+    """The product whose columns a reduction runs over, if its terms hold no other work. `domain` is the product's."""
+    column = reduction.attr[1]
+    inside = walk(reduction.args[2:], lambda one: one.heavy and one.op not in BINDERS)
+    match [one for one in inside if one.op in (*BINDERS, "attend") and column in one.free]:
+        case [only] if (found := match(only, domain)) and found[0].columns == (column,) and not found[0].selection:
+            return found
     return None
+
+
+def _in_blocks(reduction: Expr, block: Expr, domain: Domain) -> tuple[Layout, Product] | None:
+    low, high = reduction.args[:2]
+    blocks = ColumnBlocks(block, terms(low)[0][block], replace(high, {block: domain[block] - 1}))
+    rows = {one: extent for one, extent in domain.items() if one is not block}
+    found = match_columns(reduction, rows | {reduction.attr[1]: blocks.columns})
+    return found and (dataclasses.replace(found[0], blocks=blocks), found[1])
+
+
+def _laid_out(found: Product, domain: Domain, selection: Selection | None = None) -> tuple[Layout, Product] | None:
+    of_rows = found.left.free | (selection.value.free if selection else frozenset())
+    left = tuple(one for one in domain if one in of_rows and one not in found.right.free)
+    right = tuple(one for one in domain if one in found.right.free and one not in of_rows)
+    batch = tuple(one for one in domain if one not in (*left, *right))
+    if left and right and found.ends[0].free | found.ends[1].free <= set(batch):
+        return Layout(batch, left, right, found.ends, found.reduction.dtype, selection), found
+    return None
+
+
+def _grouped(found: Product, column: Expr, domain: Domain) -> tuple[Layout, Product] | None:
+    """A product whose right operand sees the rows only through a subscript that they select."""
+    if not (selection := selection_in(found.right, found.bound, column, domain)):
+        return None
+    right = replace(found.right, {selection.value: selection.index})
+    if not right.free.isdisjoint(selection.value.free) or domain[column].high < _FEWEST_COLUMNS:
+        return None
+    return _laid_out(dataclasses.replace(found, right=right), domain, selection)
 
 
 def _is_plain(operand: Expr, product: Product, side: Sequence[Expr], dtype: str) -> bool:
@@ -61,23 +130,35 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
     sides = [side for one in products for side in (one.left, one.right)]
     blocks = products[0].blocks
     dtype = blocks.dtype if blocks else operand_type(sides)
-    plain_left = low is const(0) and all(_is_plain(one.left, one, layout.rows, dtype) for one in products)
+    in_order = low is const(0) and not layout.selection
+    plain_left = in_order and all(_is_plain(one.left, one, layout.rows, dtype) for one in products)
     plain = plain_left and all(_is_plain(one.right, one, layout.columns, dtype) for one in products)
     as_stored = all(side.op == "convert" and side.args[0].dtype == dtype for side in sides)
+    copies = context.typical(count_of(layout.batch, domain)) or 1
+    if layout.selection:
+        copies *= context.typical(layout.selection.groups) or _USUAL_GROUPS
     return ContractShape(
         columns=context.typical(count_of(layout.columns, domain)),
         depth=static(high - low),
-        typical_rows=context.typical(count_of(layout.rows, domain)) if context.program.typical else None,
+        typical_rows=context.typical(rows_of(layout, domain)) if context.program.typical else None,
         dtype=dtype,
         products=len(products),
         plain=plain,
         direct=as_stored if blocks else all(map(is_direct, sides)),
         block=blocks.size if blocks else 0,
-        copies=context.typical(count_of(layout.batch, domain)) or 1,
+        copies=copies,
         packed=0 if blocks else max(shared_span(one.right, one.bound) for one in products),
         packed_bits=max(packed_bits(one.right) for one in products),
         plain_left=plain_left,
+        grouped=bool(layout.selection),
+        reduced=layout.blocks.width if layout.blocks else 0,
     )
+
+
+def rows_of(layout: Layout, domain: Domain) -> Expr:
+    """How many rows share a right operand, or are expected to."""
+    count = count_of(layout.rows, domain)
+    return crowd(layout.selection, count) if layout.selection else count
 
 
 def count_of(side: Sequence[Expr], domain: Domain) -> Expr:

@@ -1,10 +1,11 @@
 """Gives a product's computed operands a pass of their own, so that the product reads them as plain matrices."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from deg.compiler.ir import reductions
-from deg.compiler.ir.algebra import convert, maximum, replace
+from deg.compiler.ir.algebra import Rewriter, convert, maximum, replace
 from deg.compiler.ir.expr import Expr, const
 from deg.compiler.ir.program import Store, Tensor, map_store
 from deg.compiler.ir.tile import Kernel
@@ -34,4 +35,7 @@ def precomputed(
         sides = {"left": one.left, "right": one.right, side: made[value].read([*outer, one.bound])}
         term = sides["left"] * sides["right"] * one.outside
         changes[one.reduction] = reductions.reduction("sum", one.bound, low, high, term)
-    return (passes, [map_store(store, lambda value: replace(value, changes)) for store in stores]) if passes else None
+    # A product whose columns are reduced stands under that reduction's index, where `replace` would not look.
+    outermost = products[0].reduction.free <= stores[0].domain.keys()
+    change = partial(replace, changes=changes) if outermost else Rewriter.replacing(changes)
+    return (passes, [map_store(store, change) for store in stores]) if passes else None

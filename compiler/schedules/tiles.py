@@ -59,10 +59,15 @@ class ContractShape:
     """Of a value of such an operand, with its share of the scales."""
     plain_left: bool = False
     """As `plain`, of the left operand alone."""
+    grouped: bool = False
+    """Whether rows select their right operand. Rows are then counted by the group, and each group is a copy."""
+    reduced: int = 0
+    """If not 0, the epilogue reduces blocks of this many columns. Every tile is that wide, and takes them one way."""
 
     def key(self, rows: int | None) -> str:
         """Names the choice of a tile for up to this many rows, in a tuning table."""
         layout = "contract, packed," if self.packed else "contract" if self.plain else "contract, gathered,"
+        layout += " grouped," * self.grouped
         layout += f" in blocks of {self.block}" * bool(self.block)
         return (
             f"{layout} {self.copies} x {self.products} x {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}"
@@ -105,6 +110,18 @@ class ContractTile:
     @property
     def width(self) -> int:
         return sum(axis.size for axis in self.strips)
+
+
+@dataclass(frozen=True)
+class SortTile:
+    """For sorting rows into groups. Each element of `rows` by `lanes` takes `depth` keys at a time."""
+
+    rows: Axis
+    lanes: Axis
+    spare: Axis
+    """As long as either, and in registers."""
+    depth: int
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -194,6 +211,11 @@ class Tiler(Protocol):
         """Whether a computed left operand gets a pass of its own, and above how many rows a right one does."""
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]: ...
+
+    def reduced_columns(self, shape: ContractShape) -> int:
+        """The columns of a product that one tile reduces, where its results are not wanted for themselves."""
+
+    def sort(self) -> SortTile: ...
 
     def attend(self, shape: AttendShape) -> AttendTiles: ...
 

@@ -54,7 +54,8 @@ class _Tally:
     def statements(self, body: Iterable[Statement], steps: Extents) -> None:
         for one in body:
             if isinstance(one, Loop):
-                self.statements(one.body, steps | {one.index: self.mean(one.extent, steps)})
+                rows = {index: self.mean(extent, steps) for index, extent in one.rows.items()}
+                self.statements(one.body, steps | {one.index: self.mean(one.extent, steps | rows)})
             else:
                 extents = steps | {index: self.mean(extent, steps) for index, extent in one.domain.items()}
                 self.writes[one.tensor.name] += round(math.prod(extents.values()))

@@ -23,7 +23,8 @@ def _kernel(spec: Spec, variants: Sequence[Json]) -> Json:
 
     def tensor(parameter: Parameter) -> str:
         packed = " | Packed" * any(parameter.name in variant["packed"] for variant in variants)
-        return f"Tensor<{generics.get(parameter.type) or json.dumps(stored_as(parameter.type))}>{packed}"
+        listed = " | Int32Array | readonly number[]" * (parameter.name in spec.distinct and len(parameter.shape) == 1)
+        return f"Tensor<{generics.get(parameter.type) or json.dumps(stored_as(parameter.type))}>{packed}{listed}"
 
     def option(parameter: Parameter) -> str:
         if parameter.is_tensor:

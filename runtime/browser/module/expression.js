@@ -29,6 +29,12 @@ function erf(x) {
   return (2 / Math.sqrt(Math.PI)) * Math.exp(-x * x) * total;
 }
 
+/** The first value from 0 up to `end` that comes again, or -1. @param {number[]} values @param {number} end */
+function repeated(values, end) {
+  const seen = new Set();
+  return values.find((one) => seen.size === seen.add(one).size && one >= 0 && one < end) ?? -1;
+}
+
 /** @type {Record<string, Operation>} */
 export const OPERATIONS = {
   inf: () => Infinity,
@@ -82,6 +88,7 @@ export const OPERATIONS = {
   front: (axes, rest) => axes.slice(0, axes.length - rest),
   list: (...items) => items,
   append: (axes, ...items) => [...axes, ...items],
+  repeated,
   commas: (count) => count.toLocaleString("en"),
   aside: (...notes) => (notes.some(Boolean) ? ` (${notes.filter(Boolean).join(", ")})` : ""),
   f64: (x) => x,

@@ -43,9 +43,18 @@ export class Kernel {
 
   /** @param {unknown[]} args */
   #call(args) {
+    this.context.queue.ensureAlive();
+    const call = new Call(this.context, this.signature, args);
+    try {
+      return this.#run(call);
+    } finally {
+      for (const tensor of call.uploaded) tensor.free();
+    }
+  }
+
+  /** @param {Call} call */
+  #run(call) {
     const { context } = this;
-    context.queue.ensureAlive();
-    const call = new Call(context, this.signature, args);
     const variant = chooseVariant(context, this.name, call);
     for (const [name, dtype] of Object.entries(variant.types)) call.known.set(name, dtype);
     call.follow(variant.checks);

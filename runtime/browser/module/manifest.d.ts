@@ -117,6 +117,8 @@ export interface TensorParameter extends Parameter {
   storedType: Expression;
   /** The stored element of an absent input. */
   fill?: Expression;
+  /** Whether its values must all differ. If it is on the host, the steps are given them as `name.values`. */
+  distinct?: boolean;
 }
 
 export interface Variant {

@@ -1,6 +1,7 @@
 """Convolutions and recurrences."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -40,3 +41,35 @@ def selective_scan(a):
     for decay, drive in zip(decays, torch.einsum("bld,bln->lbdn", a.dt * a.x, a.u), strict=True):
         states.append(decay * states[-1] + drive)
     return {"y": torch.einsum("lbdn,bln->bld", torch.stack(states[1:]), a.c), "store": states[-1]}
+
+
+def _each_sequence(a, formula, packed, output):
+    """Runs a formula for batches on one sequence at a time. It takes the tokens and a state, and gives new ones."""
+    pool = a.pool.clone()
+    for slot, low, high in zip(a.slot, a.start, a.start[1:], strict=False):
+        kept = 0 <= slot < len(pool)
+        if low < high:
+            tokens = {name: getattr(a, name)[None, low:high] for name in packed}
+            before = pool[slot] if kept else torch.zeros_like(pool[0])
+            output[low:high], after = formula(SimpleNamespace(**vars(a) | tokens), before[None])
+            if kept:
+                pool[slot] = after
+    return output, pool
+
+
+def ragged_delta_rule(a):
+    def alone(one, state):
+        one.h0, one.h0_idx = state, [0]
+        return (result[0] for result in fork_delta_rule(one).values())
+
+    o, pool = _each_sequence(a, alone, ["q", "k", "v", "g", "beta"], torch.zeros_like(a.v))
+    return {"o": o, "pool": pool}
+
+
+def ragged_conv(a):
+    def alone(one, history):
+        one.history, one.count = history, [one.x.shape[1]]
+        return (result[0] for result in causal_conv(one).values())
+
+    y, pool = _each_sequence(a, alone, ["x"], torch.zeros_like(a.x))
+    return {"y": y, "pool": pool}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -155,6 +156,13 @@ class Device(ABC):
 
     def __repr__(self) -> str:
         return f"<deg.Device {self.name}: {self.description}>"
+
+    @property
+    def capacity(self) -> int | None:
+        """The bytes of memory that it has in all, or None where its API does not say."""
+        if not (self.software and hasattr(os, "sysconf")):
+            return None
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def array(self, values: Any, dtype: Any = None) -> Array:
         """A copy on the device of an array, a tensor or a list, converted if a type is given. int64 becomes i32."""

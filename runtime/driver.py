@@ -44,6 +44,8 @@ class ShaderDriver(Protocol):
     target: Target
     software: bool
     """Whether it runs on the CPU."""
+    capacity: int | None
+    """The bytes of the device's memory, if its API says."""
     alignment: int
     exclusive_writes: bool
     """Whether a Memory that a dispatch writes may be bound again only as writable, on a range apart (WebGPU)."""

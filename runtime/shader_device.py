@@ -88,6 +88,11 @@ class ShaderDevice(Device):
         self.alignment = max(driver.alignment, VECTOR_BYTES)
         self.neighbourhood = _SPACING // 2 if driver.exclusive_writes else 0
 
+    @property
+    def capacity(self) -> int | None:
+        # A software driver's heap may be smaller than what it can allocate.
+        return super().capacity if self.software else self.driver.capacity
+
     def synchronize(self) -> None:
         self.driver.synchronize()
 

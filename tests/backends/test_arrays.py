@@ -172,3 +172,12 @@ def test_memory_from_a_garbage_cycle_can_be_used_again(backend):
     del cycle
     gc.collect()
     assert (device.array(values + 1).numpy() == values + 1).all()
+
+
+def test_a_device_says_its_memory_in_bytes(backend):
+    device = deg.device(backend)
+    if device.software:
+        with open("/proc/meminfo") as sizes:
+            assert device.capacity == pytest.approx(1024 * int(sizes.readline().split()[1]), rel=0.01)
+    else:
+        assert device.capacity is None if backend == "webgpu" else 2**28 <= device.capacity < 2**40

@@ -81,6 +81,10 @@ class TritonDevice(Device):
         if self._untried:
             self.description += f" (slower launches: deg was not tried with {' or '.join(self._untried)})"
 
+    @property
+    def capacity(self) -> int | None:
+        return super().capacity if self.software else torch.cuda.get_device_properties(self.place).total_memory
+
     def synchronize(self) -> None:
         if not self.software:
             with _reported("the GPU reported an error"):

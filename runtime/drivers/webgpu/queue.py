@@ -41,6 +41,7 @@ class Step(NamedTuple):
 
 class WebGPUDriver:
     exclusive_writes = True
+    capacity: int | None = None
 
     def __init__(self, device: Device) -> None:
         self.device, self.guard = device, device.guard

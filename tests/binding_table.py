@@ -70,6 +70,11 @@ def outer(a: f32[A] = 1, b: f32[B] = 1, like: f32[1] = 0, *, y: out(f32[A, B])):
 def share(x: f32[N], p: f32, *, y: out(i32[i32(N * p)]), z: out(i32[1 if N * p < 29 else 2])):
     y[j] = i32(N * p)
     z[j] = 1 if N * p < 29 else 2
+
+@kernel(batch=B, dynamic=[N], distinct=[slot])
+@case(B=2, N=3)
+def place(slot: i32[B], like: f32[N], *, y: out(i32[N])):
+    y[slot[b]] = b - 7
 """
 
 
@@ -78,6 +83,10 @@ class Ones(NamedTuple):
 
     dtype: str
     shape: list
+
+
+class OnHost(list):
+    """Whole numbers that are not on the device, as an argument."""
 
 
 def ones(*shape, dtype="f32"):
@@ -155,6 +164,11 @@ CALLS = [
     ),
     ("share", {"x": ones(10), "p": 0.7}, [["i32", [7], 7], ["i32", [1], 1]]),
     ("share", {"x": ones(100), "p": 0.29}, [["i32", [28], 28], ["i32", [1], 1]]),
+    ("place", {"slot": OnHost([-1, 3, 0, 3, -1]), "like": ones(3)}, [["i32", [3], -5]]),
+    (
+        "place", {"slot": OnHost([-1, 2, 0, 2, -1]), "like": ones(3)},
+        "the values of `slot` should differ, but 2 is there twice; mark an unused row with -1",
+    ),
 ]  # fmt: skip
 
 IDS = [f"{name}-{place}" for place, (name, _, _) in enumerate(CALLS)]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from binding_table import CALLS, IDS, SPEC, Ones, outcome_for
+from binding_table import CALLS, IDS, SPEC, Ones, OnHost, outcome_for
 from generated_modules import generated
 from host_samples import chained_length, chained_spec
 from support import SPECS, has_gpu, load_text
@@ -26,6 +26,7 @@ def outcome(function, arguments, refusal, **options):
         for name, one in arguments.items()
         if isinstance(one, Ones)
     }
+    made |= {name: torch.tensor(one) for name, one in arguments.items() if isinstance(one, OnHost)}
     try:
         results = function(**arguments | made, **options)
     except refusal as error:

@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any
 
 from deg.backends import code
-from deg.backends.build import declarations, launcher, manifest, profiles
+from deg.backends.build import c_host, declarations, launcher, manifest, profiles
 from deg.backends.build.manifest import Json
 from deg.backends.build.packings import formats_entry
 from deg.backends.build.profiles import PORTABLE, Profile
@@ -48,6 +48,9 @@ def files_for(backend: str, profile: Profile, kernels: Kernels, command: str) ->
         files = _shader_files(variants, _SUFFIXES[backend])
     if backend == "wgsl":
         files |= _module(kernels, list(files)) | _page(kernels)
+    if backend == "spirv":
+        sources = {file.name: file.read_text("utf-8") for file in (resources.files("deg.runtime") / "c").iterdir()}
+        files |= c_host.render(kernels, document, files, profile, sources)
     for variant in variants:
         del variant["tag"]
     return files | {MANIFEST: _json(document)}

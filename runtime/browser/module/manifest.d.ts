@@ -89,7 +89,7 @@ export interface Signature {
   checks: BindingStep[];
   messages: Record<string, Expression>;
   variants: Variant[];
-  /** For Triton: the kernel's file, and its function there. */
+  /** For Triton, the kernel's file and its function there; for SPIR-V, its function in C. */
   module?: string;
   function?: string;
 }

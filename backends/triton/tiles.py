@@ -12,6 +12,8 @@ from deg.compiler.schedules.tiles import (
     AttendShape,
     AttendTile,
     AttendTiles,
+    CarryShape,
+    CarryTile,
     RowsShape,
     RowsTile,
     ScanShape,
@@ -127,3 +129,15 @@ class TritonTiles(ProductTiles):
             ScanTile(axis, Axis("column", columns // 4, 1), 32, 8 * self.target.cores, chains, narrow),
             ScanTile(axis, Axis("column", columns, 1), 32, None, chains, TritonOptions(clamps_prefetch=True)),
         )
+
+    def carry(self, shape: CarryShape) -> CarryTile:
+        """Hopper's matrix units take 64 rows. With 32 columns, 32 heads of 128 give each of its cores a workgroup."""
+        strip = 64 if shape.dtype != "f32" and not self.few_registers else 32
+        inner, height = (clamp(power_of_two(side), 16, strip) for side in (shape.inner, shape.tokens))
+        columns = Axis("column", clamp(power_of_two(shape.columns), 16, 32), 4)
+        tokens = tuple(Axis(name, height, order) for order, name in enumerate(("token", "source", "between")))
+        # Triton starts a step's copies at the end of another, so it takes three stages to hide any of their wait.
+        stages = 3 if self.hopper and 3 * shape.operand_bytes + 24 * 1024 <= self.target.shared_bytes else 1
+        options = TritonOptions(transposes=True, launch_dependents=False)
+        threads = 128 if self.target.architecture.startswith("sm_") and shape.dtype != "f32" else 256
+        return CarryTile(tokens, Axis("inner", inner, 3), columns, threads, stages, options, computes_left=True)

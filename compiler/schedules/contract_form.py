@@ -23,6 +23,7 @@ from deg.compiler.schedules.parts.places import extent_of
 from deg.compiler.schedules.tiles import ContractShape
 
 _FEWEST_COLUMNS = 8  # of an operand that rows select
+_SMALL, _USUAL_SMALL_COPIES = 128, 1024  # such matrices come in large batches, as the chunks of a sequence do
 _USUAL_GROUPS = 64
 _BLOCK = ".block"
 
@@ -134,7 +135,8 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
     plain_left = in_order and all(_is_plain(one.left, one, layout.rows, dtype) for one in products)
     plain = plain_left and all(_is_plain(one.right, one, layout.columns, dtype) for one in products)
     as_stored = all(side.op == "convert" and side.args[0].dtype == dtype for side in sides)
-    copies = context.typical(count_of(layout.batch, domain)) or 1
+    small = all((static(count_of(side, domain)) or _SMALL + 1) <= _SMALL for side in (layout.rows, layout.columns))
+    copies = context.typical(count_of(layout.batch, domain)) or (_USUAL_SMALL_COPIES if small else 1)
     if layout.selection:
         copies *= context.typical(layout.selection.groups) or _USUAL_GROUPS
     return ContractShape(

@@ -201,6 +201,33 @@ class ScanTile:
     options: Options = field(default_factory=Options)
 
 
+@dataclass(frozen=True)
+class CarryShape:
+    inner: int
+    """The extent of the state's axis that products run along."""
+    tokens: int
+    """The longest other side of a product."""
+    columns: int
+    dtype: str
+    """Of the operands, if all have one 16-bit type; else f32."""
+    operand_bytes: int = 0
+    """Of the matrices that one step's products read from memory."""
+
+
+@dataclass(frozen=True)
+class CarryTile:
+    tokens: tuple[Axis, ...]
+    """Axes of one size, since a product sums along one and has its result along another."""
+    inner: Axis
+    columns: Axis
+    threads: int
+    stages: int = 1
+    options: Options = field(default_factory=Options)
+    cooperative: bool = False
+    computes_left: bool = False
+    """Whether a left operand may come from registers, as a right one always may."""
+
+
 class Tiler(Protocol):
     def rows(self, shape: RowsShape) -> RowsTile: ...
 
@@ -220,3 +247,5 @@ class Tiler(Protocol):
     def attend(self, shape: AttendShape) -> AttendTiles: ...
 
     def scan(self, shape: ScanShape) -> tuple[ScanTile, ...]: ...
+
+    def carry(self, shape: CarryShape) -> CarryTile: ...

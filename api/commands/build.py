@@ -1,10 +1,11 @@
 """Compiles variants, in worker processes, into manifest entries that still hold their code."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from deg.backends import code
 from deg.backends.build import manifest
@@ -20,11 +21,14 @@ from deg.compiler.errors import ArgumentError, Error, UnsupportedError
 from deg.compiler.formats.packing import Packing
 from deg.compiler.front.cases import ragged
 from deg.compiler.front.elaborate import elaborate
+from deg.compiler.front.spec import Spec
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import deep_recursion, static
 from deg.compiler.ir.plan import Plan
 from deg.compiler.ir.program import Program, Variant
 from deg.compiler.ir.tile import Kernel
+
+Result = TypeVar("Result")
 
 SUBGROUPS = (0, 4, 32)
 """Unless its device is known, a shader is written for devices with no subgroups, and with at least these sizes."""
@@ -37,14 +41,11 @@ class Task:
     variant: Variant
     backend: str
     profile: Profile
-    explain: int
-    """1 for the plan in words, and 2 for the IRs too."""
 
 
 @dataclass(frozen=True)
 class Built:
     entry: Json
-    explanation: str = ""
     page_cases: Sequence[Json] = ()
     packings: Sequence[Packing] = ()
 
@@ -56,16 +57,16 @@ class Refused:
     reason: str
 
 
-def build_all(tasks: Sequence[Task], jobs: int) -> Iterator[Built | Refused]:
+def run_all(work: Callable[[Task], Result], tasks: Sequence[Task], jobs: int) -> Iterator[Result]:
     """The results, in order."""
     if jobs == 1 or len(tasks) < 6:
-        yield from map(build, tasks)
+        yield from map(work, tasks)
         return
     # Workers that are forked after a small task start with its imports and compiled templates.
-    build(min(tasks, key=lambda task: len(common.specs_in(task.paths)[task.kernel].text)))
+    work(min(tasks, key=lambda task: len(common.specs_in(task.paths)[task.kernel].text)))
     pool = ProcessPoolExecutor(min(jobs, len(tasks)), initializer=follow_parent)
     try:
-        yield from pool.map(build, tasks)
+        yield from pool.map(work, tasks)
     except BrokenExecutor:
         raise Error("a worker process died, perhaps for want of memory; try `--jobs 1`") from None
     finally:
@@ -74,18 +75,30 @@ def build_all(tasks: Sequence[Task], jobs: int) -> Iterator[Built | Refused]:
 
 def build(task: Task) -> Built | Refused:
     spec = common.specs_in(task.paths)[task.kernel]
-    if problem := "; ".join(filter(None, (ragged(*one) for one in task.variant.packed))):
-        return Refused(problem)
     try:
-        program = elaborate(spec, task.variant)
-        _ensure_possible(program)
-        plan = code.plan_for(program, task.profile.target)
+        plan = _plan(spec, task)
         entry = entry_for(plan, task.backend, task.profile)
     except (ArgumentError, UnsupportedError) as refusal:
         return Refused(str(refusal))
-    text = explanation(plan, task.backend, task.explain > 1) if task.explain else ""
-    cases = page.cases_for(spec, program) if task.backend == "wgsl" else ()
-    return Built(entry, text, cases, [packing for _, packing in task.variant.packed])
+    cases = page.cases_for(spec, plan.program) if task.backend == "wgsl" else ()
+    return Built(entry, cases, [packing for _, packing in task.variant.packed])
+
+
+def explain(task: Task, with_ir: bool) -> str:
+    spec = common.specs_in(task.paths)[task.kernel]
+    where = f"{task.backend} on {task.profile.name or 'any device'}"
+    try:
+        return explanation(spec, _plan(spec, task), where, with_ir)
+    except (ArgumentError, UnsupportedError) as refusal:
+        return f"{spec.name} {label(task.variant)} cannot run for {where}: {refusal}"
+
+
+def _plan(spec: Spec, task: Task) -> Plan:
+    if problem := "; ".join(filter(None, (ragged(*one) for one in task.variant.packed))):
+        raise ArgumentError(problem)
+    program = elaborate(spec, task.variant)
+    _ensure_possible(program)
+    return code.plan_for(program, task.profile.target)
 
 
 def entry_for(plan: Plan, backend: str, profile: Profile) -> Json:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -12,8 +13,8 @@ from deg.backends.build import manifest
 from deg.backends.build.packings import UnknownFormat
 from deg.backends.build.profiles import PORTABLE, Profile
 from deg.backends.shader import glslang
-from deg.commands import common, targets, variants
-from deg.commands.build import Built, Refused, Task, build_all
+from deg.commands import build, common, targets, variants
+from deg.commands.build import Built, Refused, Task, run_all
 from deg.commands.folders import MANIFEST, files_for
 from deg.commands.output import publish
 from deg.compiler.errors import Error
@@ -36,8 +37,7 @@ Formats = Mapping[str, Format]
     "backends",
     type=click.Choice([*PORTABLE, "all"]),
     multiple=True,
-    required=True,
-    help="Repeatable.",
+    help="Repeatable. Only --explain can do without it, and then writes no file.",
 )
 @click.option(
     "-o",
@@ -59,7 +59,7 @@ Formats = Mapping[str, Format]
     help="Builds the variants that deg.trace noted, in place of the cases. Repeatable.",
 )
 @click.option("--add", is_flag=True, help="Keeps the variants of the last build too.")
-@click.option("--explain", count=True, help="Prints each variant's schedules, passes and tiles; twice, its IRs too.")
+@click.option("--explain", count=True, help="Prints each variant's schedules, and what makes it slow; twice, its IRs.")
 @common.jobs_option
 @click.version_option(package_name="deg-compile")
 def compile_specs(
@@ -80,7 +80,9 @@ def compile_specs(
     """
     if sets and traces:
         raise click.UsageError("--from builds exactly what was traced; for more, run again with --add and --set")
-    profiles = targets.profiles_for(target or "portable", backends)
+    if not (backends or explain):
+        raise click.UsageError("Missing option '-b' / '--backend'.")
+    profiles = targets.profiles_for(target or "portable", backends) if backends else {}
     backends = tuple(profiles)
     if "spirv" in backends:
         glslang.executable()
@@ -90,23 +92,39 @@ def compile_specs(
     if not traces:
         chosen = _with_sizes(chosen, settings)
 
-    tasks, asked, formats = [], set(), common.formats_in(paths)
+    formats, jobs = common.formats_in(paths), jobs or common.default_jobs()
+
+    def wanted(profile: Profile, specialised: bool) -> list[tuple[Spec, Variant]]:
+        if traces:
+            return list(_traced(traces, specs, formats, chosen, profile))
+        return [
+            (spec, one) for spec in chosen for one in variants.from_cases(spec, settings, profile.target, specialised)
+        ]
+
+    for backend, profile in targets.to_explain(target, profiles).items() if explain else ():
+        some = [Task(paths, spec.name, one, backend, profile) for spec, one in dict.fromkeys(wanted(profile, False))]
+        for text in run_all(partial(build.explain, with_ir=explain > 1), some, jobs):
+            print(text, end="\n\n")
+        if profile != profiles.get(backend, profile):
+            print(f"That is how {profile.name} runs it. The files are portable; --target native builds the above.\n")
+    if not profiles:
+        return
+
+    tasks, asked = [], set()
     for backend, profile in profiles.items():
-        new = list(_traced(traces, specs, formats, chosen, profile) if traces else _of_cases(chosen, settings, profile))
+        new = wanted(profile, bool(profile.name))
         kept = list(_earlier(output / backend, specs, formats, backend, profile)) if add else []
-        tasks += [Task(paths, spec.name, one, backend, profile, explain) for spec, one in dict.fromkeys(kept + new)]
+        tasks += [Task(paths, spec.name, one, backend, profile) for spec, one in dict.fromkeys(kept + new)]
         asked |= {(backend, spec.name, variant) for spec, variant in new}
 
     built: dict[str, dict[Spec, list[Built]]] = {backend: {} for backend in backends}
-    results = common.with_progress(build_all(tasks, jobs or common.default_jobs()), len(tasks), "Compiling")
+    results = common.with_progress(run_all(build.build, tasks, jobs), len(tasks), "Compiling")
     for result, task in zip(results, tasks, strict=True):
         if isinstance(result, Refused):
             asked.discard((task.backend, task.kernel, task.variant))
             _warn(f"{task.kernel} {variants.label(task.variant)} is not built for {task.backend}: {result.reason}")
             continue
         built[task.backend].setdefault(specs[task.kernel], []).append(result)
-        if explain:
-            print(result.explanation, end="\n\n")
     if empty := [backend for backend in backends if not any(one[0] == backend for one in asked)]:
         raise Error(f"nothing was built for {', '.join(empty)}, so no file has changed")
 
@@ -156,11 +174,6 @@ def _with_sizes(specs: Sequence[Spec], settings: variants.Settings) -> list[Spec
     for problem in problems.values():
         _warn(problem)
     return [spec for spec in specs if spec not in problems]
-
-
-def _of_cases(specs: Sequence[Spec], settings: variants.Settings, profile: Profile) -> Wanted:
-    for spec in specs:
-        yield from ((spec, one) for one in variants.from_cases(spec, settings, profile.target, bool(profile.name)))
 
 
 def _traced(

@@ -1,6 +1,6 @@
 """`--target`: from its text to a profile for each backend."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -41,6 +41,20 @@ def profiles_for(target: str, backends: Sequence[str]) -> dict[str, Profile]:
         has = f"it has {', '.join(offered)}" if offered else "it has none at all"
         raise Error(f"the target {target} has no {RUNS_ON[lacking[0]]} device to build {lacking[0]} for; {has}")
     return {backend: offered[backend] for backend in wanted if backend in offered}
+
+
+def to_explain(target: str | None, built: Mapping[str, Profile]) -> dict[str, Profile]:
+    """With no target, the devices present stand in for any device. With no backend, the best one is explained."""
+    if built:
+        return {**built, **({} if target else {name: one for name, one in present(built).items() if name in built})}
+    if target and target != "native":
+        offered = profiles_for(target, ["all"])
+        backend = next(name for name in ("triton", "spirv", "wgsl") if name in offered)
+        return {backend: offered[backend]}
+    best = next((name for name in discovery.devices() if name != "reference"), None)
+    if best is None:
+        raise Error("no GPU backend is present to explain for; name a device with --target, as in `--target sm_90`")
+    return profiles_for("native", [{runner: backend for backend, runner in RUNS_ON.items()}[best]])
 
 
 def is_file(target: str) -> bool:

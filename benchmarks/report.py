@@ -22,7 +22,7 @@ _LOWEST, _HIGHEST = -2, 5  # the chart's axis, as powers of two
 
 
 def best_peer(times: dict[str, float]) -> tuple[str, float] | None:
-    peers = [(name, time) for name, time in times.items() if name != "floor" and name not in BACKENDS]
+    peers = [(name, time) for name, time in times.items() if name not in ("floor", "ggml", *BACKENDS)]
     return min(peers, key=lambda peer: peer[1], default=None)
 
 
@@ -31,10 +31,16 @@ def figure(time: float) -> str:
 
 
 def table(workloads: list[Workload], results: Times) -> str:
-    lines = ["| Workload | Floor | Best peer | Triton | Vulkan | WebGPU |", "|---|--:|--:|--:|--:|--:|"]
-    for name in (work.name for work in workloads if work.name in results):
+    names = [work.name for work in workloads if work.name in results]
+    columns = {"ggml": "ggml"} if any("ggml" in results[name] for name in names) else {}
+    columns |= {backend: label for backend, (label, _) in BACKENDS.items()}
+    lines = [
+        f"| Workload | Floor | Best peer | {' | '.join(columns.values())} |",
+        "|---|" + "--:|" * (len(columns) + 2),
+    ]
+    for name in names:
         times, peer = results[name], best_peer(results[name])
-        ours = [figure(times[backend]) if backend in times else "" for backend in BACKENDS]
+        ours = [figure(times[backend]) if backend in times else "" for backend in columns]
         cells = [name, figure(times["floor"]), f"{peer[0]} {figure(peer[1])}" if peer else "", *ours]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -1,6 +1,8 @@
 """Times the library's kernels beside PyTorch's on a CUDA GPU. `report.py` makes the manual's tables of the result.
 
-python benchmarks/speed.py results.json [-k REGEX] [-b BACKEND]...
+python benchmarks/speed.py results.json [-k REGEX] [-b BACKEND]... [--llama-cpp PREFIX]
+
+Workloads that are not timed keep the figures that the file has.
 """
 
 import json
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import ggml_peer
 import numpy as np
 import timing
 import torch
@@ -104,16 +107,20 @@ def eager_call(work: Workload) -> Callable[[], Any]:
 @click.argument("output", type=click.Path(path_type=Path))
 @click.option("-k", "pattern", default="", help="Only the workloads whose names match.")
 @click.option("-b", "backends", multiple=True, default=("triton", "vulkan", "webgpu"))
-def main(output: Path, pattern: str, backends: tuple[str, ...]) -> None:
+@click.option("--llama-cpp", type=click.Path(exists=True, path_type=Path), help="Where it is installed, to time ggml.")
+def main(output: Path, pattern: str, backends: tuple[str, ...], llama_cpp: Path | None) -> None:
+    ggml = ggml_peer.Ggml(llama_cpp) if llama_cpp else None
     bandwidth, rate = ceilings()
     results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "bandwidth": bandwidth, "rate": rate}
-    results |= {"times": {}, "host": {}}
+    results = (json.loads(output.read_text()) if output.exists() else {"times": {}, "host": {}}) | results
     if "triton" in backends:
         x = torch.ones(8, 4096, device="cuda")
         results["host"]["A plain Triton kernel of three arguments"] = host_microseconds(lambda: scaled(x, 2.0))
     for work in (one for one in (*WORKLOADS, *QUANTISED, *SERVING, *OTHERS) if re.search(pattern, one.name)):
         floor = max(work.traffic(deg.ops[work.kernel].spec) / bandwidth, work.flops / rate)
         times = {"floor": floor} | measure(work, backends)
+        if ggml and ggml_peer.can_run(work):
+            times["ggml"] = ggml.microseconds(work)
         results["times"][work.name] = {name: round(value, 1) for name, value in times.items()}
         if "triton" in backends and re.search("norm 8x4096|linear M(1|128) N4096|B1 N32768|B64 T1$", work.name):
             results["host"][work.name] = host_microseconds(eager_call(work))

@@ -17,21 +17,26 @@ _BEYOND_THE_CACHE = 2e8  # bytes
 _NOISE = np.random.default_rng(0).standard_normal(2**20 + 1, np.float32)
 
 
-def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[str, Any]]:
-    """Several sets of a workload's tensors, outputs included."""
+def host_arguments(work: Workload, half: str) -> dict[str, Any]:
+    """A workload's tensors, outputs included."""
     spec = deg.ops[work.kernel].spec
-    first = {}
-    for name, (shape, dtype) in work.tensors(spec).items():
+    found: dict[str, Any] = {}
+    for name, (shape, stored) in work.tensors(spec).items():
+        dtype = DTYPES[half if stored == "half" else stored].numpy
         if name in work.integers:
-            first[name] = device.array(np.array(work.integers[name], np.int32))
+            found[name] = np.array(work.integers[name], np.int32)
         elif spec.parameters[name].kind == "out":
-            first[name] = device.zeros(shape, half if dtype == "half" else dtype)
+            found[name] = np.zeros(shape, dtype)
         elif name == "w" and work.format:
-            first[name] = device.array(random_blocks(work.format, list(shape), np.random.default_rng(0)))
+            found[name] = random_blocks(work.format, list(shape), np.random.default_rng(0))
         else:
-            noise = noise_for(name, shape, len(first))
-            noise = noise.astype(DTYPES[half if dtype == "half" else dtype].numpy)
-            first[name] = device.array(np.resize(noise, shape))
+            found[name] = np.resize(noise_for(name, shape, len(found)).astype(dtype), shape)
+    return found
+
+
+def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[str, Any]]:
+    """Several sets of them on a device."""
+    first = {name: device.array(tensor) for name, tensor in host_arguments(work, half).items()}
     return [first, *({name: copy_of(array) for name, array in first.items()} for _ in range(sets_for(work) - 1))]
 
 

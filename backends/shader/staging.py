@@ -16,7 +16,7 @@ from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.algebra import apply, convert, terms
 from deg.compiler.ir.expr import Expr, node, walk
 from deg.compiler.ir.program import VECTOR_BYTES
-from deg.compiler.ir.tile import Axis, Dot, Stage
+from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel, Stage, axes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,10 @@ class Staged:
     def runs(self) -> int:
         return self.outer.size * self.row_runs + self.outer.size // self.pad_every * self.spare
 
+    def renamed(self, old: Axis, new: Axis) -> "Staged":
+        outer, inner = (new if axis is old else axis for axis in (self.outer, self.inner))
+        return self if old is new else dataclasses.replace(self, outer=outer, inner=inner)
+
     def offset(self, at: dict[Axis, Expr]) -> Expr:
         """Of an element."""
         row = at[self.outer]
@@ -55,6 +59,23 @@ def _runs_along(value: Expr, axis: Axis) -> bool:
     fetches = [one for one in walk([value]) if one.op == "fetch"]
     largest = max(fetches, key=lambda one: sum(leaf.op == "lane" for leaf in one.free), default=None)
     return largest is not None and terms(largest.args[0])[0].get(axis.lane) == 1
+
+
+def _sides(one: Dot) -> list[tuple[Expr, Axis, Axis]]:
+    """Each operand with its free and its summed axis. The two may have the summed one spread differently."""
+    pairs = zip((one.left, one.right), one.target.attr.axes, strict=True)
+    return [(value, free, next(iter({*axes_of(value)} - {free}), one.axis)) for value, free in pairs]
+
+
+def set_sums_apart(kernel: Kernel) -> Kernel:
+    """Gives a `Dot` whose operands differ in their summed axes one that is neither's, nor its result's."""
+
+    def change(one: Instruction) -> list[Instruction]:
+        if isinstance(one, Dot) and any(own is not one.axis for _, _, own in _sides(one)):
+            one = dataclasses.replace(one, axis=dataclasses.replace(one.axis))
+        return [one]
+
+    return kernel.expanded(change)
 
 
 def _is_decoded(value: Expr) -> bool:
@@ -72,13 +93,13 @@ class Staging:
     """The operands that a `Stage` has dealt with."""
 
     def keep(self, one: Stage) -> Staged:
-        (self.kept[one.value],) = self.stage([(one.value, one.free)], one.summed)
+        (self.kept[one.value],) = self.stage([(one.value, one.free, one.summed)])
         return self.kept[one.value]
 
     def operands(self, one: Dot) -> list[Staged]:
-        pairs = list(zip((one.left, one.right), one.target.attr.axes, strict=True))
-        fresh = iter(self.stage([pair for pair in pairs if pair[0] not in self.kept], one.axis))
-        return [self.kept.get(value) or next(fresh) for value, _ in pairs]
+        sides = _sides(one)
+        fresh = iter(self.stage([side for side in sides if side[0] not in self.kept]))
+        return [(self.kept.get(value) or next(fresh)).renamed(own, one.axis) for value, _, own in sides]
 
     def fills_runs(self, axis: Axis, per_run: int) -> bool:
         """Whether a thread's neighbours along an axis are enough for one write. Only GLSL can write half a run."""
@@ -94,12 +115,12 @@ class Staging:
         self.code.shared_size = max(self.code.shared_size, end)
         return starts
 
-    def stage(self, operands: Sequence[tuple[Expr, Axis]], summed: Axis) -> list[Staged]:
-        """Writes operands, each given with its free axis, to workgroup memory."""
-        arranged = [self.arrange(value, free, summed) for value, free in operands]
+    def stage(self, operands: Sequence[tuple[Expr, Axis, Axis]]) -> list[Staged]:
+        """Writes operands, each given with its free and its summed axis, to workgroup memory."""
+        arranged = [self.arrange(*one) for one in operands]
         bases = self.claim([staged.runs for _, staged in arranged])
         placed = [dataclasses.replace(staged, base=base) for (_, staged), base in zip(arranged, bases, strict=True)]
-        for (value, _), (layout, _), staged in zip(operands, arranged, placed, strict=True):
+        for (value, *_), (layout, _), staged in zip(operands, arranged, placed, strict=True):
             outer, inner = staged.outer, staged.inner
             value, leads = (
                 convert(value.args[0] if _is_decoded(value) else value, staged.dtype),

@@ -13,7 +13,7 @@ from deg.compiler.ir import host
 from deg.compiler.ir.algebra import Rewriter, convert, minimum, replace
 from deg.compiler.ir.builder import Builder
 from deg.compiler.ir.expr import Expr, node, walk
-from deg.compiler.ir.tile import Axis, For, Instruction, Kernel, Prefetch, axes_of, expressions, targets
+from deg.compiler.ir.tile import Axis, Dot, For, Instruction, Kernel, Prefetch, axes_of, expressions, flatten, targets
 
 
 def _has_steps(one: Instruction) -> bool:
@@ -49,8 +49,10 @@ def _rotate(kernel: Kernel, place: int, loop: For, hints: bool) -> Kernel:
         return node("fetch", fetch.dtype, (offset, mask & (step < high)), fetch.attr)
 
     before, head, current = Builder(), Builder(), {}
+    # The matrix units read their operands from shared memory, so those are left to Triton's pipeline.
+    operands = {side for one in flatten(loop.body) if isinstance(one, Dot) for side in (one.left, one.right)}
     for fetch in walk(expressions(loop.body), lambda one: one.op != "fetch"):
-        if fetch.op != "fetch" or counter not in fetch.free or not fetch.free.isdisjoint(inner):
+        if fetch.op != "fetch" or counter not in fetch.free or not fetch.free.isdisjoint(inner) or fetch in operands:
             continue
         name, axes = fetch.attr.name, axes_of(fetch)
         lead = 2 if axes and fetch.dtype in HALVES else 1
@@ -63,7 +65,7 @@ def _rotate(kernel: Kernel, place: int, loop: For, hints: bool) -> Kernel:
         else:
             current[fetch] = head.let(name, raw)
         head.set(raw, at(fetch, counter + lead))
-        if hints:
+        if hints and not operands:
             ahead = at(fetch, minimum(counter + options.hinted_steps, high - 1)).args[0]
             head.add(Hint(fetch.attr, _sampled(ahead)))
     inside = dataclasses.replace(kernel, body=loop.body).rewritten(Rewriter.replacing(current))

@@ -13,16 +13,17 @@ from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel, axes_of
 
 def transpose_operands(kernel: Kernel) -> Kernel:
     """An axis that should come last is replaced, in that operand, by a twin that sorts last."""
-    twins: dict[Axis, Axis] = {}
+    twins: dict[tuple[Axis, int], Axis] = {}
 
     def transposed(operand: Expr, summed: Axis) -> Expr:
         axes = axes_of(operand)
-        if len(axes) != 2 or axes[1] is not summed or any(one.op == "var" and one.attr.axes for one in operand.free):
+        held = any(one.op == "var" and one.attr.axes for one in operand.free)
+        if len(axes) != 2 or axes[1].name != summed.name or held:
             return operand
         matrices = [one for one in walk([operand]) if one.op == "fetch" and axes_of(one) == axes]
         if not matrices or any(terms(one.args[0])[0].get(axes[0].lane) != 1 for one in matrices):
             return operand
-        twin = twins.setdefault(axes[0], dataclasses.replace(axes[0], order=summed.order + 1))
+        twin = twins.setdefault((axes[0], axes[1].order), dataclasses.replace(axes[0], order=axes[1].order + 1))
         return replace(operand, {axes[0].lane: twin.lane})
 
     def change(one: Instruction) -> list[Instruction]:

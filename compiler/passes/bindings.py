@@ -1,9 +1,11 @@
 """Fits a kernel to a device's limit on storage buffers, by copying its smallest tensors into one."""
 
 import dataclasses
+import math
 
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.errors import UnsupportedError
+from deg.compiler.ir import host
 from deg.compiler.ir.algebra import Rewriter, ceil_div, maximum, product, replace
 from deg.compiler.ir.expr import Expr, const, node, size
 from deg.compiler.ir.program import VECTOR_BYTES, Tensor, copy_store
@@ -12,6 +14,8 @@ from deg.compiler.ir.verify import checked
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.dispatches import bindings, together
 from deg.compiler.schedules.parts.emit import Context
+
+_LIKELY = 1024  # a dynamic size
 
 
 def fit(kernel: Kernel, context: Context) -> list[Kernel]:
@@ -27,7 +31,7 @@ def fit(kernel: Kernel, context: Context) -> list[Kernel]:
             f"{kernel.name}: its tensors need more than the device's {target.max_buffers} bindings, whose limit is "
             f"{target.binding_bytes // 2**20} MiB each; split the largest tensor"
         )
-    chosen = sorted(whole, key=lambda one: (kernel.tensors[one], len(one.shape), one.dtype != "i32"))[: excess + 1]
+    chosen = sorted(whole, key=lambda one: (kernel.tensors[one], *_bulk(one, context)))[: excess + 1]
     starts = [const(0)]
     for tensor in chosen:
         starts.append(starts[-1] + ceil_div(_span(tensor), VECTOR_BYTES // DTYPES[tensor.dtype].size))
@@ -43,6 +47,13 @@ def fit(kernel: Kernel, context: Context) -> list[Kernel]:
     before = together([copy(tensor, twin) for tensor, twin in twins.items()], context)
     after = together([copy(twin, tensor) for tensor, twin in twins.items() if kernel.tensors[tensor]], context)
     return [*before, checked(_redirect(kernel, twins), "fitting the bindings"), *after]
+
+
+def _bulk(tensor: Tensor, context: Context) -> tuple[int, bool]:
+    """Its bytes at some likely sizes, and whether it is other than indices."""
+    sizes = {host.name_of(one): _LIKELY for one in host.inputs(tensor.shape)} | {context.program.batch or "": 8}
+    count = math.prod(host.evaluate(extent, sizes | context.program.typical) for extent in tensor.shape)
+    return count * DTYPES[tensor.dtype].size, tensor.dtype != "i32"
 
 
 def _span(tensor: Tensor) -> Expr:

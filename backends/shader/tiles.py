@@ -282,17 +282,16 @@ class ShaderTiles(Rules):
         return (ScanTile(Axis("inner", inner, orders[0], lanes, min(inner // lanes, 8)), columns, threads),)
 
     def carry(self, shape: CarryShape) -> CarryTile:
-        """Every strip lies alike over the threads, so any of them can be added to another or be a right operand."""
+        """A row's columns are on eight neighbouring threads, in runs of four."""
         matrix = self.matrix(shape.dtype)
-        tall = bool(matrix) or (self.room >= _staged_bytes(64 + 32, 64, 4) + 1024 and self.threads == 256)
+        tall = bool(matrix) or (self.room >= _staged_bytes(128, 64, 4) and self.threads == 256)
         threads = 8 * self.target.subgroup if matrix else self.threads if tall else min(self.threads, 128)
         columns = Axis("column", 32, 4, 8, 4)
-        sides = [shape.tokens, shape.tokens, shape.inner]
-        heights = [64 if matrix or (tall and side > 32) else 32 for side in sides]
-        token, source, inner = (
-            Axis(name, height, order, threads // columns.threads, 1, log2(columns.threads))
-            for order, (name, height) in enumerate(zip(("token", "source", "inner"), heights, strict=True))
+        tokens, inner = (
+            Axis(name, 64 if matrix or (tall and side > 32) else 32, order, threads // 8, 1, 3)
+            for order, (name, side) in enumerate([("token", shape.tokens), ("inner", shape.inner)])
         )
+        across = {axis: Axis(axis.name, axis.size, axis.order + 2, 8, 4) for axis in (tokens, inner)}
         dots = InFragments(matrix, 4, 2) if matrix else InRegisters(unrolled=self.large)
         options = ShaderOptions(dots, prefetch=self.large)
-        return CarryTile((token, source), inner, columns, threads, 1, options, bool(matrix))
+        return CarryTile(tokens, inner, across, columns, threads, 1, options, bool(matrix))

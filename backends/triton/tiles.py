@@ -133,11 +133,12 @@ class TritonTiles(ProductTiles):
     def carry(self, shape: CarryShape) -> CarryTile:
         """Hopper's matrix units take 64 rows. With 32 columns, 32 heads of 128 give each of its cores a workgroup."""
         strip = 64 if shape.dtype != "f32" and not self.few_registers else 32
-        inner, height = (clamp(power_of_two(side), 16, strip) for side in (shape.inner, shape.tokens))
-        columns = Axis("column", clamp(power_of_two(shape.columns), 16, 32), 4)
-        tokens = tuple(Axis(name, height, order) for order, name in enumerate(("token", "source", "between")))
+        tokens = Axis("token", clamp(power_of_two(shape.tokens), 16, strip), 0)
+        inner = Axis("inner", clamp(power_of_two(shape.inner), 16, strip), 1)
+        across = {axis: dataclasses.replace(axis, order=axis.order + 2) for axis in (tokens, inner)}
+        columns = Axis("column", clamp(power_of_two(shape.columns), 16, 32), 5)
         # Triton starts a step's copies at the end of another, so it takes three stages to hide any of their wait.
         stages = 3 if self.hopper and 3 * shape.operand_bytes + 24 * 1024 <= self.target.shared_bytes else 1
         options = TritonOptions(transposes=True, launch_dependents=False)
         threads = 128 if self.target.architecture.startswith("sm_") and shape.dtype != "f32" else 256
-        return CarryTile(tokens, Axis("inner", inner, 3), columns, threads, stages, options, computes_left=True)
+        return CarryTile(tokens, inner, across, columns, threads, stages, options)

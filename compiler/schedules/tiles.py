@@ -216,16 +216,15 @@ class CarryShape:
 
 @dataclass(frozen=True)
 class CarryTile:
-    tokens: tuple[Axis, ...]
-    """Axes of one size, since a product sums along one and has its result along another."""
+    tokens: Axis
     inner: Axis
+    across: dict[Axis, Axis]
+    """For each of those, a twin of the same name that lies as columns do. A left operand sums along it."""
     columns: Axis
     threads: int
     stages: int = 1
     options: Options = field(default_factory=Options)
     cooperative: bool = False
-    computes_left: bool = False
-    """Whether a left operand may come from registers, as a right one always may."""
 
 
 class Tiler(Protocol):

@@ -56,7 +56,8 @@ class SpecLines:
         names = {own_name(one.attr.name) for one in parts if one.op == "load"}
         names |= {self.labels[one] for one in parts if one in self.labels}
         tensors = {name for name, one in self.spec.parameters.items() if one.is_tensor} | self._statements.keys()
-        candidates = self._comprehensions.get(own_name(index), [(self.spec.syntax, set())])
+        if not (candidates := self._comprehensions.get(own_name(index))):
+            return self.spec.syntax
         return max(candidates, key=lambda one: len(one[1] & names) - len(one[1] & tensors - names))[0]
 
     def read_of(self, name: str) -> ast.AST:

@@ -109,7 +109,7 @@ def entry_for(plan: Plan, backend: str, profile: Profile) -> Json:
     def triton(kernel: Kernel) -> Json:
         function = code.triton_for(kernel, plan)
         buffers = [name for name, _ in function.buffers]
-        launch = {"buffers": buffers, "parameters": function.parameters, "options": function.options}
+        launch: Json = {"buffers": buffers, "parameters": function.parameters, "options": function.options}
         launch |= {"descriptors": [*map(descriptor, function.descriptors)]} if function.descriptors else {}
         return {"function": function.name, "source": function.source, **launch}
 

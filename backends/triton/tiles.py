@@ -22,7 +22,7 @@ from deg.compiler.schedules.tiles import (
 )
 
 _LONGEST_ROW = 16384
-_SPLIT = 1280  # on an H100, forks of a prefix of 8192 then leave room for their own keys in one wave
+_SPLIT = 1024
 _ALONE = TritonOptions(launch_dependents=False)  # attention is slower with the next kernel's workgroups beside its own
 
 

@@ -16,7 +16,7 @@ from deg.compiler.ir.bounds import Ranges
 from deg.compiler.ir.expr import Expr, const, index, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Domain, Store, Tensor, expressions_of, loads_in, map_store
-from deg.compiler.ir.reductions import reduction
+from deg.compiler.ir.reductions import Reducer, reduction
 from deg.compiler.passes.fission import domain_of, with_operands
 from deg.compiler.schedules import contract_form
 from deg.compiler.schedules.parts.emit import Context
@@ -98,9 +98,10 @@ class _Finder:
         return self.done[key]
 
     def is_wide(self, value: Expr) -> bool:
-        if value.op != "reduce" or value.dtype not in ("f32", "i32") or value.args[0] is not const(0):
+        if value.op != "reduce" or value.attr[0] not in tuple(Reducer) or value.dtype not in ("f32", "i32"):
             return False
-        return host.is_host(value.args[1]) and (self.context.typical(value.args[1]) or 0) >= _WIDE
+        low, high = value.args[:2]
+        return low is const(0) and host.is_host(high) and (self.context.typical(high) or 0) >= _WIDE
 
     def product_in(self, value: Expr, rows: Domain) -> _Wide | None:
         column, extent = value.attr[1], value.args[1]

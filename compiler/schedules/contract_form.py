@@ -81,10 +81,10 @@ def match(reduction: Expr, domain: Domain, bytes_too: bool = False) -> tuple[Lay
 
 
 def match_columns(reduction: Expr, domain: Domain) -> tuple[Layout, Product] | None:
-    """The product whose columns a reduction runs over, if its terms hold no other work. `domain` is the product's."""
+    """The product whose columns a reduction runs over, if no other work in its terms needs a row. `domain` is the product's."""
     column = reduction.attr[1]
     inside = walk(reduction.args[2:], lambda one: one.heavy and one.op not in BINDERS)
-    match [one for one in inside if one.op in (*BINDERS, "attend") and column in one.free]:
+    match [one for one in inside if one.op in (*BINDERS, "attend") and one.free > {column}]:
         case [only] if (found := match(only, domain)) and found[0].columns == (column,) and not found[0].selection:
             return found
     return None
@@ -99,21 +99,22 @@ def _in_blocks(reduction: Expr, block: Expr, domain: Domain) -> tuple[Layout, Pr
 
 
 def _laid_out(found: Product, domain: Domain, selection: Selection | None = None) -> tuple[Layout, Product] | None:
-    of_rows = found.left.free | (selection.value.free if selection else frozenset())
+    of_rows = found.left.free | (selection.free if selection else frozenset())
     left = tuple(one for one in domain if one in of_rows and one not in found.right.free)
     right = tuple(one for one in domain if one in found.right.free and one not in of_rows)
     batch = tuple(one for one in domain if one not in (*left, *right))
-    if left and right and found.ends[0].free | found.ends[1].free <= set(batch):
-        return Layout(batch, left, right, found.ends, found.reduction.dtype, selection), found
+    low, high = map(selection.shared, found.ends) if selection else found.ends
+    if left and right and (low.free | high.free).isdisjoint([*left, *right]):
+        return Layout(batch, left, right, (low, high), found.reduction.dtype, selection), found
     return None
 
 
 def _grouped(found: Product, column: Expr, domain: Domain) -> tuple[Layout, Product] | None:
-    """A product whose right operand sees the rows only through a subscript that they select."""
-    if not (selection := selection_in(found.right, found.bound, column, domain)):
+    """A product whose right operand sees the rows only through subscripts that they select."""
+    if not (selection := selection_in(found, column, domain)):
         return None
-    right = replace(found.right, {selection.value: selection.index})
-    if not right.free.isdisjoint(selection.value.free) or domain[column].high < _FEWEST_COLUMNS:
+    right = selection.shared(found.right)
+    if not right.free.isdisjoint(selection.free) or domain[column].high < _FEWEST_COLUMNS:
         return None
     return _laid_out(dataclasses.replace(found, right=right), domain, selection)
 

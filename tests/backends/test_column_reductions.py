@@ -26,6 +26,14 @@ USERS = load_text("""
         y[b] = sum(max(sum(q[b, l, k] * docs[b, v, k] for k in K) for v in V) for l in L)
 
     @kernel(batch=M)
+    def nearest(x: T[M, K], w: T[V, K], *, distance: out(f32[M])):
+        distance[m] = min(sum(w[v, k] ** 2 for k in K) - 2 * sum(x[m, k] * w[v, k] for k in K) for v in V)
+
+    @kernel(batch=M)
+    def greedy(x: T[M, K], w: T[V, K], *, y: out(i32[M])):
+        y[m] = argmax(sum(x[m, k] * w[v, k] for k in K) for v in V)
+
+    @kernel(batch=M)
     def spread(x: T[M, K], w: T[V, K], *, y: out(f32[M])):
         logit[m, v] = sum(x[m, k] * w[v, k] for k in K)
         y[m] = sum(abs(logit[m, v] - max(logit[m, u] for u in V)) for v in V) / V
@@ -46,7 +54,9 @@ def products_and_scratch(trial, target):
 
 
 @TARGETS
-@pytest.mark.parametrize("kernel", [deg.ops.token_logprobs, USERS.entropy], ids=["library", "user's"])
+@pytest.mark.parametrize(
+    "kernel", [deg.ops.token_logprobs, USERS.entropy, USERS.nearest], ids=lambda one: one.spec.name
+)
 def test_the_logits_are_computed_once_and_never_held(kernel, target):
     weights = {"W": "bf16"} if "W" in kernel.spec.type_variables else {}
     products, scratch = products_and_scratch(trial_of(kernel, M=4096, V=151936, K=64, T="bf16", **weights), target)
@@ -55,9 +65,13 @@ def test_the_logits_are_computed_once_and_never_held(kernel, target):
 
 
 @TARGETS
-@pytest.mark.parametrize("name", ["spread", "with_logits"])
+@pytest.mark.parametrize("name", ["spread", "with_logits", "greedy"])
 def test_logits_that_are_needed_twice_are_computed_once(name, target):
     assert products_and_scratch(trial_of(USERS[name], M=512, V=8192, K=64, T="bf16"), target)[0] == 1
+
+
+def test_a_term_with_a_sum_for_each_column():
+    assert_passes(trial_of(USERS.nearest, M=3, V=4100, K=16, T="f16"), "webgpu")
 
 
 def test_blocks_that_are_all_masked(compiled_backend):

@@ -34,6 +34,10 @@ USERS = load_text("""
         y[s, n] = sum(x[s, k] * w[e[s] % E, n, k] for k in K)
 
     @kernel(batch=S)
+    def own_ranks(x: T[S, K], w: T[E, F, N, K], rank: i32[E + 2], e: i32[S], f: i32[S], *, y: out(T[S, N])):
+        y[s, n] = sum(x[s, k] * T(w[e[s], f[s], n, k] + 1) for k in range(min(rank[e[s]], K)))
+
+    @kernel(batch=S)
     def by_value(x: T[S, K], w: T[E, N, K], e: i32[S], *, y: out(T[S, N])):
         y[s, n] = sum(x[s, k] * T(w[e[s], n, k] + e[s]) for k in K)
 """)
@@ -48,6 +52,7 @@ CASES = {
     "gated": dict(K=40, N=24, E=5, e=ids(20, 2)),
     "combined": dict(K=40, N=24, E=5, e=ids(20, 2)),
     "offset_bytes": dict(H=2, K=24, N=16, E=3, first=2, e=ids(20)),
+    "own_ranks": dict(K=40, N=16, E=2, F=2, rank=[3, 40, 17, 9], e=ids(20, high=5), f=[0, 1, 1, -1] * 5),
     "wrapped": dict(K=24, N=16, E=4, e=ids(20)),
 }
 SKEWS = {

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from functools import reduce
 
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import apply, equal, maximum, minimum, select
+from deg.compiler.ir.algebra import apply, equal, maximum, minimum, product, replace, select
 from deg.compiler.ir.bounds import never_negative
 from deg.compiler.ir.expr import BINDERS, Expr, const, fresh_index, walk
 from deg.compiler.ir.program import Domain, Tensor, loads_in
 from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Axis, Evaluate, If, Kernel
 from deg.compiler.schedules.parts.emit import Context, Emitter
-from deg.compiler.schedules.parts.places import Place, Scope, extent_of, ranges_of
+from deg.compiler.schedules.parts.factors import Product
+from deg.compiler.schedules.parts.places import Scope, extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side
 from deg.compiler.schedules.tiles import ContractTile, SortTile
 
@@ -27,50 +28,76 @@ _FEWEST_ROWS = 16  # up to here the sort takes longer than reading an operand tw
 
 
 @dataclass(frozen=True)
-class Selection:
-    """How rows choose their operand."""
+class Selector:
+    """A subscript that each row has of its own."""
 
     value: Expr
-    """The subscript that each row has of its own."""
     index: Expr
     """What stands for it in the operand."""
-    groups: Expr
-    """Every subscript out of range reads the same zeros, so those rows make one more group, the last."""
+    count: Expr
+    """The length of the longest axis that it picks from."""
     in_range: bool
 
+    @property
+    def groups(self) -> Expr:
+        """Every value out of range reads the same zeros, so those rows make one more group, the last."""
+        return self.count if self.in_range else self.count + 1
+
     def key(self, code: Emitter, scope: Scope) -> Expr:
-        found, last = code.value(self.value, scope), self.groups - 1
-        return found if self.in_range else select(found < 0, last, minimum(found, last))
-
-    def placed(self, group: Expr) -> Scope:
-        return {self.index: Place(group, const(True), const(0), self.groups)}
+        found = code.value(self.value, scope)
+        return found if self.in_range else select(found < 0, self.count, minimum(found, self.count))
 
 
-def selection_in(operand: Expr, bound: Expr, column: Expr, domain: Domain) -> Selection | None:
-    """The one subscript, read from a tensor, by which an operand picks its matrices."""
-    extents: dict[Expr, list[Expr]] = {}
-    for load in loads_in([operand]):
-        for subscript, extent in zip(load.args, load.attr.shape, strict=True):
-            own = subscript.free and subscript.free <= domain.keys() - {column} and loads_in([subscript])
-            if own and load.free & {bound, column}:
-                if load.attr.role not in ("in", "scratch"):  # a pool that is updated is best read where it is written
-                    return None
-                extents.setdefault(subscript, []).append(extent)
-    if len(extents) != 1:
-        return None
-    ((value, found),) = extents.items()
-    count, ranges = reduce(maximum, found, const(0)), ranges_of(domain)
-    in_range = never_negative(value, ranges) and never_negative(count - 1 - value, ranges)
-    users = [one for one in walk([operand], lambda one: one is not value) if value in one.args]
-    if not host.is_host(count) or not (in_range or all(one.op == "load" for one in users)):
-        return None
-    taken = [*domain, bound, *(one.attr[1] for one in walk([operand]) if one.op in BINDERS)]
-    return Selection(value, fresh_index("group", taken), count if in_range else count + 1, in_range)
+@dataclass(frozen=True)
+class Selection:
+    """How rows choose their operand. A group is a value of each selector."""
+
+    selectors: tuple[Selector, ...]
+
+    @property
+    def groups(self) -> Expr:
+        return product(one.groups for one in self.selectors)
+
+    @property
+    def free(self) -> frozenset[Expr]:
+        return frozenset().union(*[one.value.free for one in self.selectors])
+
+    def shared(self, value: Expr) -> Expr:
+        """A value as all the rows of a group see it."""
+        return replace(value, {one.value: one.index for one in self.selectors})
+
+    def key(self, code: Emitter, scope: Scope) -> Expr:
+        return reduce(lambda total, one: total * one.groups + one.key(code, scope), self.selectors, const(0))
+
+    def placed(self, code: Emitter, group: Expr) -> Scope:
+        return code.places.place({one.index: one.groups for one in self.selectors}, group, const(True))
+
+
+def selection_in(found: Product, column: Expr, domain: Domain) -> Selection | None:
+    """The subscripts, read from tensors, by which a product's right operand picks its matrices."""
+    parts, ranges, rows = [found.right, *found.ends], ranges_of(domain), domain.keys() - {column}
+    matrices = [load for load in loads_in([found.right]) if load.free & {found.bound, column}]
+    values = [at for load in matrices for at in load.args if at.free and at.free <= rows and loads_in([at])]
+    if not values or any(load.attr.role not in ("in", "scratch") for load in matrices):
+        return None  # a pool that is updated is best read where it is written
+    nodes = list(walk(parts, lambda one: one not in values))
+    taken = [*domain, found.bound, *(one.attr[1] for one in nodes if one.op in BINDERS)]
+    selectors = []
+    for value in dict.fromkeys(values):
+        users = [one for one in nodes if one not in values and value in one.args]
+        axes = [pair for one in users if one.op == "load" for pair in zip(one.args, one.attr.shape, strict=True)]
+        count = reduce(maximum, [extent for at, extent in axes if at is value], const(0))
+        in_range = never_negative(value, ranges) and never_negative(count - 1 - value, ranges)
+        if not (axes and host.is_host(count) and (in_range or all(one.op == "load" for one in users))):
+            return None
+        taken.append(fresh_index("group", taken))
+        selectors.append(Selector(value, taken[-1], count, in_range))
+    return Selection(tuple(selectors))
 
 
 def crowd(selection: Selection, rows: Expr) -> Expr:
     """The rows that few groups exceed, if rows choose evenly. A tile this high reads most operands once."""
-    mean = apply("quot", rows, maximum(selection.groups - (not selection.in_range), 1))
+    mean = apply("quot", rows, maximum(product(one.count for one in selection.selectors), 1))
     return maximum(mean + apply("quot", mean, 2), 1)
 
 
@@ -178,4 +205,4 @@ class GroupedRows:
             group = code.let("chosen", self.selection.key(code, place(self.rows, row, const(True))))
         with code.block(If(wanted)):
             reads = place(self.rows, row, const(True)) if self.tile.clamps_rows else None
-            yield Side(axis, place(self.rows, row, valid) | self.selection.placed(group), None, reads)
+            yield Side(axis, place(self.rows, row, valid) | self.selection.placed(code, group), None, reads)

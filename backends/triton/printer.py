@@ -136,8 +136,9 @@ class _Triton(Listing):
         axes = axes_of(value)
         match value.op, value.args:
             case "const", _:
-                # Triton gives a bare literal another type if it is tiny, or if nothing beside it has its type.
-                bare = value.dtype == "i32" or (value.dtype == "f32" and not 0 < abs(value.attr) < 2**-126)
+                # Triton gives a bare literal another type if it is tiny or huge, or if nothing beside it has its type.
+                extreme = 0 < abs(value.attr) < 2**-126 or 3.402e38 < abs(value.attr) < math.inf
+                bare = value.dtype == "i32" or (value.dtype == "f32" and not extreme)
                 return Text(_literal(value), OTHER if value.attr < 0 else ATOM) if bare else Text(self.full(value, ()))
             case "size" | "scalar", _:
                 name = self.parameters[host.name_of(value)]

@@ -6,7 +6,11 @@ They are `reduce` nodes, so whatever moves a reduction or gives it a pass does t
     nth       terms: position, label, key. The label at that position, with the terms in order of key and then label.
     cutoff    terms: mass, kept, weight, key. The greatest key such that those at or above it weigh at least `mass`.
 
-A position and a mass do not depend on the reduction's index.
+A position and a mass do not depend on the reduction's index. Passes make two more kinds, each the whole value of a
+store, with a range from 0 that the host knows. They have schedules of their own.
+
+    sorted    an `nth` whose position is the store's last index
+    sieved    terms: those of a cutoff, then the greatest rank in the term's block and the least that is kept
 """
 
 from collections.abc import Sequence
@@ -17,7 +21,10 @@ from deg.compiler.ir.algebra import apply, bitcast, convert, equal, select
 from deg.compiler.ir.expr import Expr, const, node
 from deg.compiler.ir.reductions import Reducer, identity, reduction
 
-NTH, CUTOFF = "nth", "cutoff"
+NTH, CUTOFF, SORTED, SIEVED = "nth", "cutoff", "sorted", "sieved"
+
+BLOCK = 64
+"""The terms of a sieved cutoff that share a greatest rank."""
 
 ABSENT = const(I32_MAX)
 """The label of a term that does not count, and the result at a position that no term has."""
@@ -60,7 +67,7 @@ def labelled(value: Expr) -> Labelled:
 
 
 def weighted(value: Expr) -> Weighted:
-    return Weighted(*value.args[2].args)
+    return Weighted(*value.args[2].args[:4])
 
 
 def own_indices(value: Expr) -> frozenset[Expr]:

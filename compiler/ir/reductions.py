@@ -6,7 +6,9 @@ from enum import StrEnum
 
 from deg.compiler.dtypes import FLOATS, I32_MAX, I32_MIN
 from deg.compiler.ir.algebra import apply, select
-from deg.compiler.ir.expr import Expr, const, node
+from deg.compiler.ir.expr import Expr, const, fresh_index, node
+
+_IN_TURN = ".turn"
 
 
 class Reducer(StrEnum):
@@ -27,6 +29,15 @@ def combine(kind: str, a: Expr, b: Expr) -> Expr:
 
 def reduction(kind: str, bound: Expr, low: Expr, high: Expr, body: Expr) -> Expr:
     return node("reduce", body.dtype, (low, high, body), (kind, bound))
+
+
+def in_turn(name: str, taken: Iterable[Expr]) -> Expr:
+    """An index for a reduction whose terms one thread takes from first to last, so that it has one order anywhere."""
+    return fresh_index(name + _IN_TURN, taken)
+
+
+def is_in_turn(value: Expr) -> bool:
+    return value.attr[1].attr.rstrip("'").endswith(_IN_TURN)
 
 
 def segment(bound: Expr, low: Expr, high: Expr, score: Expr, value: Expr) -> Expr:

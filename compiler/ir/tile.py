@@ -192,6 +192,8 @@ class For(Defining, Block):
 @dataclass(frozen=True, eq=False)
 class While(Block):
     condition: Expr
+    trips: int = 1
+    """An estimate of the most iterations."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,6 +271,7 @@ class Kernel:
         def count(one: Instruction) -> Expr:
             inner = sum(map(count, one.body), const(0)) if isinstance(one, Block) else const(0)
             inner += one.axis.size // 4 + 2 if isinstance(one, Dot) else 0
+            inner *= one.trips if isinstance(one, While) else 1
             return one.stepping.trips * (inner + 1) if isinstance(one, For) else inner
 
         return sum(map(count, self.body), const(0))

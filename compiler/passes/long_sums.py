@@ -30,7 +30,7 @@ def long_extents(stores: Sequence[Store]) -> list[Expr]:
     found = []
     for store in stores:
         for top in rows.outermost_heavy(store.expressions):
-            whole = _has_parts(top) and host.is_host(top.args[1])
+            whole = has_parts(top) and host.is_host(top.args[1])
             if whole and not contract_form.match(top, store.domain) and top.args[1].high > _WHOLE:
                 found.append(top.args[1])
     return list(dict.fromkeys(found))
@@ -67,7 +67,7 @@ def in_parts(store: Store, extents: Sequence[Expr]) -> Store:
     return map_store(store, visit)
 
 
-def _has_parts(value: Expr) -> bool:
+def has_parts(value: Expr) -> bool:
     """Whether it is a reduction that can be taken in parts, and is not one over parts."""
     kind = ordering.kind_of(value)
     first = kind == ordering.NTH and ordering.labelled(value).position is const(0)
@@ -75,19 +75,19 @@ def _has_parts(value: Expr) -> bool:
 
 
 def _is_long(value: Expr, extents: Sequence[Expr]) -> bool:
-    whole = _has_parts(value) and value.args[1] in extents
+    whole = has_parts(value) and value.args[1] in extents
     return whole and not contract_form.match(value, dict.fromkeys(value.free, const(0)))
 
 
-def two_levels(reduction: Expr, needed: Callable[[Expr], Expr] = lambda _: const(True)) -> Expr:
+def two_levels(reduction: Expr, size: int = PART, needed: Callable[[Expr], Expr] = lambda _: const(True)) -> Expr:
     """`needed` says whether a part, by its number, may hold a term that counts."""
     (kind, bound), (_, extent, body) = reduction.attr, reduction.args
     part = index(bound.attr + _MARK)
-    longest = minimum(extent, PART)  # which tells the host how long a short one's loop is
-    length = const(PART) if (static(extent) or 1) % PART == 0 else minimum(extent - part * PART, longest)
+    longest = minimum(extent, size)  # which tells the host how long a short one's loop is
+    length = const(size) if (static(extent) or 1) % size == 0 else minimum(extent - part * size, longest)
     length = select(needed(part), length, 0)
-    inner = reductions.reduction(kind, bound, const(0), length, replace(body, {bound: part * PART + bound}))
+    inner = reductions.reduction(kind, bound, const(0), length, replace(body, {bound: part * size + bound}))
     if kind == ordering.NTH:  # from 0, a term's label is its index
         terms = ordering.labelled(reduction)
         inner = ordering.terms_of(terms._replace(label=inner, key=replace(terms.key, {bound: inner})))
-    return reductions.reduction(kind, part, const(0), ceil_div(maximum(extent, 0), PART), inner)
+    return reductions.reduction(kind, part, const(0), ceil_div(maximum(extent, 0), size), inner)

@@ -31,7 +31,9 @@ def _length(reduction: Expr) -> int | None:
 
 
 def is_long(reduction: Expr) -> bool:
-    return _length(reduction) is None or (_length(reduction) or 0) > UNROLLED
+    """Whether its terms are worth sharing out among threads, and may be."""
+    length = _length(reduction)
+    return (length is None or length > UNROLLED) and not reductions.is_in_turn(reduction)
 
 
 def _runs_along(one: Expr, subscripts: Sequence[Expr]) -> bool:
@@ -63,8 +65,8 @@ def column_of(stores: Sequence[Store]) -> Expr | None:
 def _goes_down(stores: Sequence[Store], column: Expr | None) -> bool:
     """Whether each column has a long sum of its own, as in pooling over a sequence."""
     tops = [one for one in outermost_heavy(expressions_of(stores)) if one.op == "reduce"]
-    tops = [one for one in tops if one.args[2].op != "terms"]
-    return any(column in one.free and (_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
+    tops = [one for one in tops if is_long(one) and column in ordering.own_indices(one)]
+    return any((_length(one) or _DEEP) >= _DEEP and not one.args[2].heavy for one in tops)
 
 
 def _takes_positions(reduction: Expr) -> bool:
@@ -76,7 +78,7 @@ def _takes_positions(reduction: Expr) -> bool:
 def _has_twins(stores: Sequence[Store], tensors: Sequence[Tensor]) -> bool:
     """A sum of run-time length has a form in parts, and a run-time width has a variant for multiples of 8."""
     sums = [one for one in walk(expressions_of(stores), lambda one: one.heavy) if one.op == "reduce"]
-    lengths = [_length(one) for one in sums if ordering.adds_floats(one)]
+    lengths = [_length(one) for one in sums if ordering.adds_floats(one) and not reductions.is_in_turn(one)]
     return bool(lengths) and (None in lengths or any(tensor.shape[-1].op != "const" for tensor in tensors))
 
 

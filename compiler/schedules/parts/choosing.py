@@ -19,6 +19,9 @@ from deg.compiler.ir.reductions import Reducer, identity
 from deg.compiler.ir.tile import Axis, axes_of
 from deg.compiler.schedules.parts.places import Place, Scope, scope_ranges, valid_in
 
+ROUNDS = 32
+"""The most that a search among integers takes."""
+
 Step = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 """From some totals and one term, the next totals."""
 
@@ -188,7 +191,7 @@ def bisect(code: Builder, low: Expr, high: Expr, mass: Expr, sides: Callable[[Ex
     are added in one order whatever the pivot. Their sum thus never grows with it, and the pivots do not affect the end.
     """
     more = code.variable("more", any_of(code, low < high))
-    with code.block(tile.While(more)):
+    with code.block(tile.While(more, ROUNDS)):
         found = sides(code.let("pivot", midpoint(low, high)))
         enough, unsettled = found.weight >= mass, low < high
         moved = select(unsettled & enough, found.least, low)

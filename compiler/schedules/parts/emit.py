@@ -266,6 +266,8 @@ class Emitter(Builder):
 
     def free_axis(self, reduction: Expr, scope: Scope) -> Axis | None:
         """The first axis on offer that no index of the reduction already runs along."""
+        if reductions.is_in_turn(reduction):
+            return None
         places = [scope[one] for one in ordering.own_indices(reduction)]
         taken = {leaf for place in places for leaf in place.value.free | place.valid.free}
         return next((axis for axis in self.axes_for(reduction) if axis.lane not in taken), None)
@@ -322,6 +324,7 @@ class Emitter(Builder):
         total = self.variable(kind, neutral, [*axes_of(*varying), *lanes])
         most = minimum(self.reduce("longest", Reducer.MAX, count), LARGEST_SIZE)
         span = capacity(reduction, scope_ranges(scope))
+        span = span and minimum(span, (high - low).high)
         with self.loop(bound.attr, 0, most, axis.size if axis else 1, span) as first:
             number = first + axis.lane if axis else first
             always = not axes_of(count) and (not axis or (known or 1) % axis.size == 0)

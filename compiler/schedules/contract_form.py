@@ -81,7 +81,7 @@ def match(reduction: Expr, domain: Domain, bytes_too: bool = False) -> tuple[Lay
 
 
 def match_columns(reduction: Expr, domain: Domain) -> tuple[Layout, Product] | None:
-    """The product whose columns a reduction runs over, if no other work in its terms needs a row. `domain` is the product's."""
+    """The product, on `domain`, whose columns a reduction runs over, if no other work in its terms needs a row."""
     column = reduction.attr[1]
     inside = walk(reduction.args[2:], lambda one: one.heavy and one.op not in BINDERS)
     match [one for one in inside if one.op in (*BINDERS, "attend") and one.free > {column}]:

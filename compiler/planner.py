@@ -20,9 +20,10 @@ from deg.compiler.passes.filters import narrow_ranges
 from deg.compiler.passes.fission import Fission, Pass, Schedule
 from deg.compiler.passes.fusion import fuse, join_stores
 from deg.compiler.passes.layers import cut_layers
+from deg.compiler.passes.orders import lift_orders
 from deg.compiler.passes.snapshots import take_snapshots
 from deg.compiler.passes.tables import load_large_tables
-from deg.compiler.schedules import attend, attention_form, contract, rows
+from deg.compiler.schedules import attend, attention_form, contract, rows, sieve, sort
 from deg.compiler.schedules.parts.dispatches import together
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.in_place import Hazard
@@ -68,7 +69,8 @@ class _Planner:
         self.written |= {store.tensor for store in stores if store.tensor.is_argument}
 
     def stores(self, stores: Sequence[Store]) -> list[Step]:
-        return self.whole_or_in_parts(reduce_in_epilogues(cut_layers(stores, self.context), self.context))
+        stores = cut_layers(lift_orders(stores, self.context), self.context)
+        return self.whole_or_in_parts(reduce_in_epilogues(stores, self.context))
 
     def whole_or_in_parts(self, stores: Sequence[Store]) -> list[Step]:
         extents = long_sums.long_extents(stores)
@@ -107,6 +109,10 @@ class _Planner:
         checked(dataclasses.replace(self.context.program, body=one.stores), "fission and fusion")
         if one.schedule is Schedule.ROWS:
             return [rows.schedule(one.stores, self.context)]
+        if one.schedule is Schedule.SIEVE:
+            return [sieve.schedule(one.stores, self.context)]
+        if one.schedule is Schedule.SORT:
+            return sort.schedule(one.stores[0], self.context)
         if one.schedule is Schedule.CONTRACT:
             return contract.schedule(one.stores, self.context)
         found = [

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
-from deg.compiler.ir import host, reductions
+from deg.compiler.ir import host, ordering, reductions
 from deg.compiler.ir.algebra import convert, maximum, rebuild, replace
 from deg.compiler.ir.bounds import Ranges, host_limit, never_negative
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, walk
@@ -28,6 +28,8 @@ class Schedule(Enum):
     ROWS = auto()
     CONTRACT = auto()
     ATTEND = auto()
+    SIEVE = auto()
+    SORT = auto()
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Fission:
         result = map_store(store, lambda value: visitor.visit(value, ranges_of(store.domain)))
         if visitor.earlier or result.expressions != store.expressions:
             return [*visitor.earlier, *self.passes(result)]
+        if ordering.kind_of(store.value) == ordering.SIEVED:
+            return [Pass(Schedule.SIEVE, (store,))]
+        if ordering.kind_of(store.value) == ordering.SORTED:
+            return [Pass(Schedule.SORT, (store,), store)]
         return [Pass(kind[0], (store,), kind[1]) if kind else Pass(Schedule.ROWS, (store,))]
 
     def already_made(self, store: Store) -> dict[Expr, Expr]:

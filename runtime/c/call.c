@@ -121,7 +121,7 @@ static VkDeviceSize deg_lead(const deg_call *call, VkDeviceSize offset) {
 static int deg_reaches(deg_call *call, const deg_buffer_entry *buffer) {
   const deg_tensor *tensor = deg_given(call, buffer->parameter);
   double bytes = deg_bytes(call, buffer) + (double)deg_lead(call, tensor ? tensor->memory.offset : 0);
-  double reach = call->recorder->context->properties.limits.maxStorageBufferRange / 16 * 16;
+  double reach = fmin(call->recorder->context->properties.limits.maxStorageBufferRange / 16 * 16, 2147483648.0);
   if (buffer->pieces > 1) reach = (double)buffer->pieces * deg_target.binding_bytes;
   return bytes <= reach && bytes <= (double)DEG_LARGEST_SIZE * deg_types[buffer->dtype].size;
 }

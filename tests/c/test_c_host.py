@@ -295,3 +295,7 @@ def test_the_example_builds_with_cmake_and_runs(tmp_path):
     )
     run("cmake", "--build", tmp_path)
     assert run(tmp_path / "example").splitlines()[-1] in (ROOT / "docs/c.md").read_text()
+    (snippet,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.S)
+    function = f"void f(deg_recorder *recorder, VkBuffer buffer, deg_error error) {{{snippet}}}"
+    wrapped = f'#include <stdio.h>\n#include "deg.h"\n{function}'
+    run("gcc", "-std=c99", *STRICT, "-fsyntax-only", "-I", tmp_path / "generated/spirv", "-xc", "-", input=wrapped)

@@ -1,6 +1,7 @@
 """From a tile kernel to a Triton function: the passes, in order."""
 
 import dataclasses
+import itertools
 from functools import partial
 
 from deg.backends.compiled import TritonFunction
@@ -12,11 +13,12 @@ from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
 from deg.backends.triton.printer import render
 from deg.backends.triton.repeats import load_words_once, make_positions_constant
 from deg.backends.triton.transpose import transpose_operands
-from deg.compiler.ir.algebra import Rewriter, maximum, minimum
+from deg.compiler.ir.algebra import Rewriter, convert, equal, maximum, minimum, select
 from deg.compiler.ir.cleanup import expand_range_tests
 from deg.compiler.ir.expr import Expr, node, walk
+from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Plan
-from deg.compiler.ir.tile import Assign, Dot, Instruction, Kernel, expressions, flatten
+from deg.compiler.ir.tile import GROUP, Assign, Dot, Instruction, Kernel, expressions, flatten
 from deg.compiler.ir.verify import Passes, run_passes
 
 
@@ -28,6 +30,7 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         transpose_operands,
         decode_in_pairs,
         pin_sums,
+        partial(restage_operands, architecture=plan.target.architecture),
         partial(prefetch_steps, hints=plan.target.architecture.startswith("sm_")),
         keep_bounds_current,
         *([] if plan.target.converts_fp8 else [emulate_fp8]),
@@ -57,6 +60,22 @@ def pin_sums(kernel: Kernel) -> Kernel:
         return [one.mapped(lambda value: node("pinned", value.dtype, (value,))) if uses else one]
 
     return kernel.expanded(change) if TritonOptions.of(kernel).pins_sums else kernel
+
+
+def restage_operands(kernel: Kernel, architecture: str) -> Kernel:
+    """Triton loads a shared operand from shared memory once. A test that no workgroup fails sets each use apart."""
+    beyond = itertools.count(LARGEST_SIZE)
+
+    def change(one: Instruction) -> list[Instruction]:
+        if not isinstance(one, Dot):
+            return [one]
+        copy = select(equal(GROUP, next(beyond)), 0, convert(one.right, "f32"))
+        dot = dataclasses.replace(one, right=convert(copy, one.right.dtype))
+        # On AMD, plain multiply-adds would be put off until their sum is used, and their operands held.
+        pins = one.right.dtype == "f32" and architecture.startswith("gfx")
+        return [dot, *[Assign(one.target, node("pinned", "f32", (one.target,)))] * pins]
+
+    return kernel.expanded(change) if TritonOptions.of(kernel).restages else kernel
 
 
 def mask_accumulators(kernel: Kernel, architecture: str) -> Kernel:

@@ -19,6 +19,8 @@ class TritonOptions(Options):
     """Whether Triton may fuse products into sums. Two forms of one kernel might then round differently."""
     pins_sums: bool = False
     """Whether a product's result is used up where the code says, before the next product starts."""
+    restages: bool = False
+    """Whether products that share an operand each read it anew, since registers cannot hold it for both."""
     scalar_accesses: bool = False
     """Whether matrices are accessed an element at a time, which gives a thread one column."""
     hinted_steps: int = 3

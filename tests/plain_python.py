@@ -194,6 +194,23 @@ class _Machine:
         empty = {"max": -math.inf, "min": math.inf}.get(kind, 0.0)
         return empty if isinstance(probe, float) else _converted(empty, "i32")
 
+    def order(self, generator, names):
+        """Each index with its key, least key first, and then NaN."""
+        index = generator.generators[0].target.id
+        scopes = self.scopes(generator.generators, names)
+        pairs = [(inner[index], _wrapped(self.value(generator.elt, inner))) for inner in scopes]
+        return sorted(pairs, key=lambda pair: (math.isnan(pair[1]), 0 if math.isnan(pair[1]) else pair[1]))
+
+    def extreme(self, pick, generator, names):
+        pairs = [pair for pair in self.order(generator, names) if not math.isnan(pair[1])]
+        return pick(pairs, key=lambda pair: pair[1], default=[-1])[0]
+
+    def cutoff(self, terms, mass, names):
+        scopes = self.scopes(terms.generators, names)
+        pairs = [(self.value(terms.key, inner), max(self.value(terms.value, inner), 0)) for inner in scopes]
+        enough = [key for key, _ in pairs if sum(weight for other, weight in pairs if other >= key) >= mass]
+        return max(enough, default=-math.inf)
+
     def attend(self, call, names):
         base, pairs = self.value(call.keywords[0].value, names) if call.keywords else math.e, []
         for segment in call.args:
@@ -215,6 +232,13 @@ class _Machine:
                 return literal
             case ast.Name(name):
                 return names[name]
+            case ast.Subscript(ast.Call(ast.Name("argsort"), [generator]), position):
+                indices = dict(enumerate(index for index, _ in self.order(generator, names)))
+                return indices.get(self.value(position, names), -1)
+            case ast.Call(ast.Name("argmax" | "argmin" as kind), [generator]):
+                return self.extreme(max if kind == "argmax" else min, generator, names)
+            case ast.Call(ast.Name("cutoff"), [terms, mass]):
+                return self.cutoff(terms, self.value(mass, names), names)
             case ast.Subscript(ast.Name(name), ast.Tuple([*rows, ast.Slice()])):
                 return names[name].row([self.value(item, names) for item in rows])
             case ast.Subscript(ast.Name(name)):

@@ -56,6 +56,8 @@ class ExpressionWriter:
         self.random, self.sizes = random.Random(seed), {}
         self.tensors, self.lines, self.indent = [], [], 1
         self.numbers = itertools.count()
+        self.orders = False
+        """Whether to write choices, orders and running sums, and often."""
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -165,7 +167,34 @@ class ExpressionWriter:
                 return f"(not {self.condition(scope, depth - 1)})"
         return f"({self.condition(scope, depth - 1)} {self.pick('and', 'or')} {self.condition(scope, depth - 1)})"
 
+    def choice(self, scope, depth):
+        """An index, from keys with many ties."""
+        rows = self.some(scope)
+        clause, inner = self.clause(rows)
+        keys = f"{self.pick(self.exact, self.exact, self.integer)(inner, depth)} {clause}"
+        position = self.pick(scope[-1], self.subscript(self.pick(*scope), scope, 0.5), "1", "n")
+        return self.pick(f"argmax({keys})", f"argmin({keys})", *[f"argsort({keys})[{position}]"] * 3)
+
+    def cutoff(self, scope, depth):
+        rows = self.some(scope)
+        clauses, inner = self.clauses(rows)
+        weight = self.pick("1", "0.5", f"{self.exact(inner, 0)} % 4", f"{self.integer(inner, 0)} % 4 - 1")
+        mass = self.pick("1", "2.5", "n", self.exact(scope, 0), self.pick(*scope))
+        key = self.exact(inner, depth)
+        clauses += self.pick("", "", f" if {key} {self.pick('>', '>=')} {self.exact(rows, 0)}")
+        return f"max(cutoff({{{key}: {weight} {clauses}}}, {mass}), -9.0)"
+
+    def running(self, scope, depth):
+        last = self.pick(*scope)
+        rows, index = [one for one in scope if one != last and self.chance(0.7)], self.name(last[0])
+        ends = self.pick(f"{last} + 1", f"0, {last} + 1", f"1, {last}", f"min({last} + 2, n)", f"n, {last} + 3")
+        form = self.pick("sum({})", "sum({})", "max(max({}), -9.0)", "min(min({}), 9.0)")
+        return form.format(f"{self.exact([*rows, index], depth)} for {index} in range({ends})")
+
     def integer(self, scope, depth):
+        if self.orders and depth > 0 and self.chance(0.3):
+            return self.choice(scope, depth - 1)
+
         def part():
             return self.integer(scope, depth - 1)
 
@@ -193,6 +222,9 @@ class ExpressionWriter:
         return f"{self.pick('sum', 'min', 'max')}({self.integer(inner, depth - 1)} {clauses})"
 
     def exact(self, scope, depth):
+        if self.orders and depth > 0 and self.chance(0.3):
+            return f"f32({self.pick(self.choice, self.cutoff, self.running)(scope, depth - 1)})"
+
         def part():
             return self.exact(scope, depth - 1)
 

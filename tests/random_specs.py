@@ -27,14 +27,14 @@ class Sample:
     """The outputs that are to be the very input that they reuse, each with that input."""
 
 
-def random_spec(seed, sizes=TILED):
-    return _Writer(seed, sizes).sample()
+def random_spec(seed, sizes=TILED, orders=False):
+    return _Writer(seed, sizes, orders).sample()
 
 
 class _Writer(ExpressionWriter):
-    def __init__(self, seed, pool):
+    def __init__(self, seed, pool, orders):
         super().__init__(seed)
-        self.seed = seed
+        self.seed, self.orders = seed, orders
         self.sizes = {"A": self.pick(*pool[:5])} | {name: self.pick(*pool) for name in "BCD"}
         if pool is TILED and self.chance(0.15):
             self.sizes = {name: min(size, 12) for name, size in self.sizes.items()} | {"D": self.pick(*LONG)}

@@ -9,6 +9,8 @@ import textwrap
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 import deg
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.front.parser import load_specs, parse
@@ -41,6 +43,11 @@ def has_gpu():
 def library():
     """The library's checked specs, by name."""
     return load_specs([SPECS])
+
+
+def on(*usual):
+    """Parametrises a test that is slow to compile by these backends; with a GPU or DEG_TEST_SLOW=1, by all."""
+    return pytest.mark.parametrize("backend", BACKENDS if os.environ.get("DEG_TEST_SLOW") or has_gpu() else usual)
 
 
 def seeds(count):

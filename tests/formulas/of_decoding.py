@@ -16,7 +16,22 @@ def sample(a):
     fraction = (_mix(_mix(a.pos ^ 1540483477) + a.seed) % 2**23).double().add(0.5) / 2**23
     gap = ((2**23 - 1 - bits % 2**23) * 256 + (bits >> 24) + fraction[:, None]) / 2**31
     gumbel = -(-(-gap).log1p()).log()
-    return {"token": (a.logits + a.temperature[:, None] * gumbel).argmax(-1)}
+    return {"token": (_filtered(a) + a.temperature[:, None] * gumbel).argmax(-1)}
+
+
+def _filtered(a):
+    """The logits, with -inf for those that top-k, top-p and min-p drop."""
+    rows = []
+    for b, row in enumerate(a.logits):
+        top_k, top_p, min_p = (getattr(a, name)[b] for name in ("top_k", "top_p", "min_p"))
+        best = row.sort(descending=True).values
+        best = best[best >= best[top_k - 1]] if 0 < top_k < len(row) else best
+        if a.temperature[b] > 0:
+            p = (best / a.temperature[b]).softmax(0)
+            kept = ((p.cumsum(0) - p < top_p) | (top_p >= 1)) & (p >= min_p * p[0])
+            best = best[: max(int(kept.sum()), 1)]
+        rows.append(row.where(row >= best[-1], -torch.inf))
+    return torch.stack(rows)
 
 
 def route(a):

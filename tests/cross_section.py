@@ -29,7 +29,7 @@ def check_products(device):
 def check_grouped_and_reduced_products(device):
     experts = [[row % 3, row % 5] for row in range(70)]
     invariance.check_batches(ops.expert_linear, device, (1,), J=1, E=4, N=24, K=16, T="f16", W="f16", expert=experts)
-    invariance.check_batches(ops.token_logprobs, device, (1,), M=40, V=4100, K=16, T="f16", W="f16")
+    invariance.check_batches(ops.token_logprobs, device, (1,), M=40, V=1100, K=16, T="f16", W="f16")
 
 
 def check_attention(device):

@@ -24,7 +24,8 @@ from deg.compiler.schedules.parts.factors import flat_product, multiply
 from deg.compiler.schedules.parts.places import ranges_of
 from deg.compiler.schedules.parts.scaled_blocks import take_out_scales
 
-_WIDE = 4096  # columns; fewer make too few tiles of one width
+_WIDE = 16384  # columns; with fewer, tiles of one width leave a large GPU part idle on a few rows
+_WIDE_SOFTMAX = 1024  # whose scores would otherwise be read twice
 _FEW_ROWS = 64  # if no more are typical, the results are small, and the tiles for few rows are quicker
 
 
@@ -43,6 +44,7 @@ class _Wide:
     block: Expr
     width: int
     partials: dict[Expr, Tensor] = field(default_factory=dict)
+    rescales: bool = False
 
     @property
     def blocks(self) -> Expr:
@@ -63,7 +65,7 @@ def reduce_in_epilogues(stores: Sequence[Store], context: Context) -> list[Store
             finder.stores.append(map_store(store, partial(finder.visit, ranges=ranges_of(store.domain))))
     except _NeededTwice:
         return list(stores)
-    if not finder.products:
+    if not any(one.rescales or (context.typical(one.extent) or 0) >= _WIDE for one in finder.products.values()):
         return list(stores)
     taken = [_tensors_in(one.product) for one in finder.products.values()]
     rest = [store for store in finder.stores if not any(map(contract_form.is_block, store.domain))]
@@ -101,7 +103,7 @@ class _Finder:
         if value.op != "reduce" or value.attr[0] not in tuple(Reducer) or value.dtype not in ("f32", "i32"):
             return False
         low, high = value.args[:2]
-        return low is const(0) and host.is_host(high) and (self.context.typical(high) or 0) >= _WIDE
+        return low is const(0) and host.is_host(high) and (self.context.typical(high) or 0) >= _WIDE_SOFTMAX
 
     def product_in(self, value: Expr, rows: Domain) -> _Wide | None:
         column, extent = value.attr[1], value.args[1]
@@ -145,6 +147,7 @@ class _Finder:
             case [Expr(op="exp" | "exp2" as power, args=(Expr(op="sub", args=(score, top)),)) as weight] if (
                 wide.column not in top.free and not wide.waits(score)
             ):
+                wide.rescales = True
                 others = multiply(one for one in factors if one is not weight)
                 peak = wide.in_block("max", score)
                 scale = apply(power, self.partial("max", score, wide) - top)

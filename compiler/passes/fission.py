@@ -23,6 +23,8 @@ from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.factors import operand_type
 from deg.compiler.schedules.parts.places import ranges_of
 
+_MANY_COLUMNS = 512  # from here, storing an operand costs less than computing it in each tile
+
 
 class Schedule(Enum):
     ROWS = auto()
@@ -96,6 +98,8 @@ class Fission:
             inside = walk(anchors, lambda one: one.heavy)
             kept = {one for one in inside if one.op == "reduce" and one.free & own and one.free >= {*layout.rows}}
         visitor = _Visitor(self, store, kept, None if kind else rows.column_of([store]))
+        if kind and kind[0] is Schedule.CONTRACT:
+            visitor.operands = {one for anchor in anchors if (one := self.normalised_operand(anchor, store.domain))}
         result = map_store(store, lambda value: visitor.visit(value, ranges_of(store.domain)))
         if visitor.earlier or result.expressions != store.expressions:
             return [*visitor.earlier, *self.passes(result)]
@@ -104,6 +108,16 @@ class Fission:
         if ordering.kind_of(store.value) == ordering.SORTED:
             return [Pass(Schedule.SORT, (store,), store)]
         return [Pass(kind[0], (store,), kind[1]) if kind else Pass(Schedule.ROWS, (store,))]
+
+    def normalised_operand(self, anchor: Expr, domain: Domain) -> Expr | None:
+        """A wide product's left operand, if it needs a reduction of each row. One pass then reads the row for both."""
+        if not (found := contract_form.match(anchor, domain)):
+            return None
+        layout, product = found
+        parts = rows.outermost_heavy([product.left])
+        wide = self.context.typical(contract_form.count_of(layout.columns, layout.of_product(domain))) or 0
+        by_row = all(one.op == "reduce" and product.bound not in one.free for one in parts)
+        return product.left if wide >= _MANY_COLUMNS and by_row and any(map(rows.is_long, parts)) else None
 
     def already_made(self, store: Store) -> dict[Expr, Expr]:
         """The store's products that an earlier pass has left in memory, each with the read of it."""
@@ -120,6 +134,8 @@ def _key(value: Expr, domain: Domain) -> Hashable:
 class _Visitor:
     def __init__(self, fission: Fission, store: Store, kept: set[Expr], column: Expr | None) -> None:
         self.fission, self.store, self.kept, self.column = fission, store, kept, column
+        self.operands: set[Expr] = set()
+        """These are cut out whole."""
         self.earlier: list[Pass] = []
         self.done: dict[Hashable, Expr] = {}
         self.tops: dict[Expr, frozenset[Expr]] = {}
@@ -143,7 +159,8 @@ class _Visitor:
         if value.op not in ("segment", "terms") and (domain := domain_of(value, ranges)) is not None:
             parts = self.heavy_parts(value)
             whole = value in parts or (len(parts) < 4 and value.free != set(self.store.domain) and value.dtype == "f32")
-            if whole and all(part.free == value.free and self.should_cut(part, domain, ranges) for part in parts):
+            cut = whole and all(part.free == value.free and self.should_cut(part, domain, ranges) for part in parts)
+            if cut or value in self.operands:
                 return self.materialise(value, domain)
         return with_operands(value, ranges, self.visit)
 

@@ -1,5 +1,6 @@
 """The contract schedule: sums of products whose factors each lack an index of the output, as a tiled GEMM."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import reduce
@@ -49,7 +50,8 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
 
     choices: list[tuple[Expr, tuple[Step, ...]]] = []
     left_apart, most_fused = (False, None) if is_part else context.tiler.precomputes(shape)
-    if left_apart and (apart := precomputed(stores, products, "left", shape.dtype, context)):
+    own = [dataclasses.replace(one, right=layout.selection.own(one.right)) for one in products if layout.selection]
+    if left_apart and (apart := precomputed(stores, own or products, "left", shape.dtype, context)):
         return [*apart[0], *schedule(apart[1], context)]
     if layout.selection:
         return _grouped(stores, products, layout, shape, in_place, context)

@@ -21,7 +21,7 @@ USERS = load_text("""
         y[m] = top[m] + log(mass[m]) - sum(exp(score[m, u] - top[m]) * logit[m, u] for u in V) / mass[m]
         positive[m] = sum(1 for v in V if logit[m, v] > 2.99999 or allowed[v] > 1)
 
-    @kernel(batch=B, dynamic=[V], typical={V: 8192})
+    @kernel(batch=B, dynamic=[V], typical={V: 16384})
     def best_matches(q: T[B, L, K], docs: T[B, V, K], *, y: out(f32[B])):
         y[b] = sum(max(sum(q[b, l, k] * docs[b, v, k] for k in K) for v in V) for l in L)
 
@@ -67,16 +67,16 @@ def test_the_logits_are_computed_once_and_never_held(kernel, target):
 @TARGETS
 @pytest.mark.parametrize("name", ["spread", "with_logits", "greedy"])
 def test_logits_that_are_needed_twice_are_computed_once(name, target):
-    assert products_and_scratch(trial_of(USERS[name], M=512, V=8192, K=64, T="bf16"), target)[0] == 1
+    assert products_and_scratch(trial_of(USERS[name], M=512, V=32768, K=64, T="bf16"), target)[0] == 1
 
 
 def test_a_term_with_a_sum_for_each_column():
-    assert_passes(trial_of(USERS.nearest, M=3, V=4100, K=16, T="f16"), "webgpu")
+    assert_passes(trial_of(USERS.nearest, M=3, V=16400, K=16, T="f16"), "webgpu")
 
 
 def test_blocks_that_are_all_masked(compiled_backend):
-    trial = trial_of(USERS.entropy, M=3, V=4100, K=16, T="f16")
-    trial.arguments["allowed"][:1000] = 0
+    trial = trial_of(USERS.entropy, M=3, V=1100, K=16, T="f16")
+    trial.arguments["allowed"][:600] = 0
     assert_passes(trial, compiled_backend)
 
 
@@ -88,17 +88,17 @@ def test_a_batch_of_products_with_run_time_columns(length, compiled_backend):
 
 
 def test_a_sure_token_has_no_probability_above_one(compiled_backend):
-    w, target = normal(4100, 32).astype(np.float16), np.array([0, 77, 4099], np.int32)
+    w, target = normal(1100, 32).astype(np.float16), np.array([0, 77, 1099], np.int32)
     assert call(deg.ops.token_logprobs, compiled_backend, 9 * w[target], w, target).tolist() == [0, 0, 0]
 
 
 def test_a_row_keeps_its_bits(compiled_backend):
-    invariance.check_batches(deg.ops.token_logprobs, compiled_backend, (1, 9), M=40, V=4100, K=32, T="f16", W="f16")
+    invariance.check_batches(deg.ops.token_logprobs, compiled_backend, (1, 9), M=40, V=1100, K=32, T="f16", W="f16")
 
 
 def test_the_tiles_of_a_large_gpu():
     device = adjusted("vulkan", cores=132, matrices=())
-    invariance.check_batches(deg.ops.token_logprobs, device, (1,), M=40, V=4100, K=32, T="f16", W="f16")
+    invariance.check_batches(deg.ops.token_logprobs, device, (1,), M=40, V=1100, K=32, T="f16", W="f16")
 
 
 @pytest.mark.gpu

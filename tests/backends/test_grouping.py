@@ -101,6 +101,16 @@ def test_they_are_grouped(name, target):
     assert kinds.count("group") == 1 + (name == "adapters")
 
 
+def test_a_computed_operand_gets_its_own_pass_on_hopper():
+    kernel = load_text("""
+        @kernel(batch=S)
+        def squares(x: T[S, K], w: T[E, N, K], e: i32[S], *, y: out(T[S, N])):
+            y[s, n] = sum(T(x[s, k] ** 2) * w[e[s], n, k] for k in K)
+    """).squares
+    plan = plan_for(trial_of(kernel, S=1, E=8, N=512, K=64, T="bf16").program, HOPPER)
+    assert [launch.kernel.schedule for launch in plan.launches({"S": 99})] == ["rows", "group", "contract"]
+
+
 def test_a_subscript_that_is_also_a_value_is_not_shared(compiled_backend):
     """Rows out of range then differ from one another."""
     assert_passes(trial_of(USERS.by_value, K=24, N=16, E=4, e=ids(20)), compiled_backend)

@@ -6,7 +6,7 @@ import formulas_of_users_kernels
 import pytest
 from calls import assert_passes, trial_of
 from formulas import assert_follows_formula
-from support import ROOT
+from support import HOPPER, ROOT
 
 import deg
 from deg.backends.code import plan_for
@@ -43,6 +43,16 @@ def test_they_get_the_fast_schedules(schedule, names):
     for name in names.split():
         plan = plan_for(first_trial(name).program, Target("triton", architecture="sm_90", cores=132))
         assert schedule in {kernel.schedule for kernel in plan.kernels}, name
+
+
+def test_a_norm_before_a_wide_product_is_one_pass(compiled_backend):
+    trial = trial_of(KERNELS["norm_linear"], M=3, N=512, K=40, T="f16")
+    for target in (HOPPER, deg.device(compiled_backend).target):
+        assert [one.kernel.schedule for one in plan_for(trial.program, target).launches({"M": 3})] == [
+            "rows",
+            "contract",
+        ]
+    assert_passes(trial, compiled_backend)
 
 
 REAL_SIZES = {

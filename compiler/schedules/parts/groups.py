@@ -66,6 +66,10 @@ class Selection:
         """A value as all the rows of a group see it."""
         return replace(value, {one.value: one.index for one in self.selectors})
 
+    def own(self, value: Expr) -> Expr:
+        """The reverse of `shared`."""
+        return replace(value, {one.index: one.value for one in self.selectors})
+
     def key(self, code: Emitter, scope: Scope) -> Expr:
         return reduce(lambda total, one: total * one.groups + one.key(code, scope), self.selectors, const(0))
 

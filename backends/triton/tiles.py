@@ -139,6 +139,6 @@ class TritonTiles(ProductTiles):
         columns = Axis("column", clamp(power_of_two(shape.columns), 16, 32), 5)
         # Triton starts a step's copies at the end of another, so it takes three stages to hide any of their wait.
         stages = 3 if self.hopper and 3 * shape.operand_bytes + 24 * 1024 <= self.target.shared_bytes else 1
-        options = TritonOptions(transposes=True, launch_dependents=False)
+        options = TritonOptions(transposes=True, launch_dependents=False, restages=strip < 64)
         threads = 128 if self.target.architecture.startswith("sm_") and shape.dtype != "f32" else 256
         return CarryTile(tokens, inner, across, columns, threads, stages, options)

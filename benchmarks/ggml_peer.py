@@ -78,11 +78,13 @@ class Ggml:
         context = c["init"](_Arena(2**22, None, True))
 
         def declared(value: np.ndarray | Blocks) -> int:
-            packed = isinstance(value, Blocks)
-            kind = _Kind[value.format.name.upper()] if isinstance(value, Blocks) else _KINDS[value.dtype.name]
+            if isinstance(value, Blocks):
+                kind, data = _Kind[value.format.name.upper()], value.raw
+            else:
+                kind, data = _KINDS[value.dtype.name], value
             extents = np.array(value.shape[::-1], np.int64)
             tensor = c["new_tensor"](context, kind, len(extents), extents.ctypes.data)
-            uploads.append((tensor, np.ascontiguousarray(value.raw if packed else value)))  # type: ignore[union-attr]
+            uploads.append((tensor, np.ascontiguousarray(data)))
             return tensor
 
         operands, graph = _operands(work, given), c["new_graph"](context)

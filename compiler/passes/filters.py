@@ -7,6 +7,7 @@ import dataclasses
 import math
 
 from deg.compiler.dtypes import FLOATS
+from deg.compiler.ir import ordering
 from deg.compiler.ir.algebra import Rewriter, conjuncts, maximum
 from deg.compiler.ir.expr import BINDERS, Expr, const, node, static, walk
 from deg.compiler.ir.program import Program, map_body
@@ -27,6 +28,8 @@ def narrow_ranges(program: Program) -> Program:
 
 def filters_of(binder: Expr) -> list[Expr]:
     """The tests that a term must pass to count, where the order of the terms matters."""
+    if ordering.kind_of(binder) == ordering.CUTOFF:
+        return conjuncts(ordering.weighted(binder).kept) if ordering.adds_floats(binder) else []
     absent = -math.inf if binder.op == "segment" else 0 if binder.attr[0] == "sum" else None
     term, tests = binder.args[2], []
     while absent is not None and term.op == "select" and term.dtype in FLOATS:

@@ -13,6 +13,7 @@ from deg.compiler.schedules.parts.places import ranges_of
 from deg.compiler.schedules.rows import outermost_heavy
 
 Rule = Callable[[Expr, Ranges], Expr]
+Test = Callable[[Expr], bool]
 
 
 class Lifter:
@@ -21,8 +22,10 @@ class Lifter:
         self.stores: list[Store] = []
         self.made: dict[Hashable, Store] = {}
 
-    def rewrite(self, stores: Iterable[Store], rule: Rule, enter: Callable[[Expr], bool]) -> list[Store]:
-        """Applies a rule from the inside out, to each value that `enter` accepts, with the ranges that it stands in."""
+    def rewrite(
+        self, stores: Iterable[Store], rule: Rule, enter: Test = lambda one: one.heavy, chosen: Test = lambda _: True
+    ) -> list[Store]:
+        """Applies a rule from the inside out, with the ranges that a value stands in. The tests see it as it was."""
         done: dict[Hashable, Expr] = {}
 
         def visit(value: Expr, ranges: Ranges) -> Expr:
@@ -30,7 +33,8 @@ class Lifter:
                 return value
             key = (value, *[(one, ranges[one]) for one in ranges if one in value.free])
             if key not in done:
-                done[key] = rule(with_operands(value, ranges, visit), ranges)
+                new = with_operands(value, ranges, visit)
+                done[key] = rule(new, ranges) if chosen(value) else new
             return done[key]
 
         for store in stores:

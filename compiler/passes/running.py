@@ -27,7 +27,7 @@ Entry = Callable[[Expr], Expr]
 
 def accumulate(stores: Sequence[Store], context: Context) -> list[Store]:
     lifter = Lifter(context)
-    return lifter.rewrite(stores, partial(_in_blocks, lifter), lambda one: one.heavy)
+    return lifter.rewrite(stores, partial(_in_blocks, lifter))
 
 
 def _in_blocks(lifter: Lifter, value: Expr, ranges: Ranges) -> Expr:

@@ -26,7 +26,7 @@ _TOGETHER = 8  # constant positions, which share a selection
 
 def select_or_sort(stores: Sequence[Store], context: Context) -> list[Store]:
     lifter = Lifter(context)
-    return lifter.rewrite(stores, partial(_lifted, lifter), lambda one: one.heavy)
+    return lifter.rewrite(stores, partial(_lifted, lifter))
 
 
 def _lifted(lifter: Lifter, value: Expr, ranges: Ranges) -> Expr:

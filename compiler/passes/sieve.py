@@ -58,7 +58,7 @@ def sieve_cutoffs(stores: Sequence[Store], context: Context) -> list[Store]:
         first.note(f"a `cutoff` reads only those blocks of {BLOCK} terms whose greatest key can matter")
         return box.or_in_place(first.lift(context.program.labels.get(value, "cutoff"), whole, box.rows))
 
-    stores = first.rewrite(stores, own_store, lambda one: one.heavy)
+    stores = first.rewrite(stores, own_store)
     lifted = [store for store in stores if store.value in cutoffs]
     return _Sieve(context, lifted).rewrite_all(stores) if lifted else stores
 
@@ -71,7 +71,7 @@ class _Sieve(Lifter):
 
     def rewrite_all(self, stores: Sequence[Store]) -> list[Store]:
         for store in stores:
-            self.rewrite([store], self.skipping, lambda one: one.heavy)
+            self.rewrite([store], self.skipping)
             if store in self.cutoffs:
                 new = self.stores.pop()
                 ranges = {one: (const(0), extent) for one, extent in new.domain.items()}

@@ -7,6 +7,7 @@ The first pivots let through a few blocks, then eight times as many, and so on. 
 and no lane has more than two, the search ends among those in registers.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
@@ -27,30 +28,36 @@ from deg.compiler.schedules.tiles import RowsShape
 _FIRST_BLOCKS = 32  # where the weights do not say how many terms are needed
 _GROWTH = 8
 _ACROSS = 16  # threads that share a block
+# By the most cores that a device has: the slots, and the width of a row that would get as many threads.
+_FORMS = {8: (16, 512), 32: (32, 2048), math.inf: (64, 4096)}
 
 
 def schedule(stores: Sequence[Store], context: Context) -> Kernel:
     """The stores have one domain."""
-    count = next((one for one in (8, 16, 32) if context.target.cores <= one), 64)  # a small device has few registers
-    form = context.tiler.rows(RowsShape(count * BLOCK, True, 4, has_twins=True))
+    count, width = next(form for cores, form in _FORMS.items() if context.target.cores <= cores)
+    form = context.tiler.rows(RowsShape(width, True, 4, has_twins=True))
     code, domain = Emitter(context, form.chains), stores[0].domain
     within = Axis("within", BLOCK, 2, _ACROSS, BLOCK // _ACROSS)
     slots = Axis("slot", count, 1, form.threads // _ACROSS, shift=_ACROSS.bit_length() - 1)
     scope = code.places.place(domain, code.places.group_digits([const(0)])[0], const(True))
     code.places.counts.append(extent_of(domain))
+    tops: dict[tuple[object, ...], tuple[Expr, Expr]] = {}
     for store in stores:
         code.axes_for = lambda _: [form.lanes]
         code.hoist([store.value.args[2]], [store.value.attr[1]], scope)
         code.axes_for = lambda _: []
-        code.remember(store.value, scope, _Search(code, store, scope, slots, within).result())
+        search = _Search(code, store, scope, slots, within)
+        if (row := (search.maxima.attr, *search.maxima.args[:-1])) not in tops:
+            tops[row] = search.tops()
+        code.remember(store.value, scope, search.result(*tops[row]))
     code.store(stores, scope)
     return code.kernel("sieve", extent_of(domain), form.threads, [f"tile: {count} blocks, {form.threads} threads"])
 
 
 class _Gathered(NamedTuple):
     sides: Sides
-    crowded: Expr
-    """Whether some lane had more terms at or above the pivot than it could hold."""
+    most: Expr
+    """Of the terms at or above the pivot, in any one lane."""
 
 
 class _Search:
@@ -68,12 +75,15 @@ class _Search:
         found = self.code.fetch(self.maxima.attr, at, block < self.blocks)
         return self.code.let("ceiling", select(block < self.blocks, found, self.lowest))
 
-    def result(self) -> Expr:
+    def tops(self) -> tuple[Expr, Expr]:
+        """For each lane, the greatest rank among some blocks that no other lane has. Also the greatest of all."""
+        tops = self.code.variable("tops", self.lowest, self.axes)
+        with self.code.loop("first", 0, self.blocks, self.lanes) as first:
+            self.code.set(tops, maximum(tops, self.ceilings(first)))
+        return tops, self.code.reduce("top", Reducer.MAX, tops)
+
+    def result(self, tops: Expr, top: Expr) -> Expr:
         code, lowest, weight = self.code, self.lowest, self.terms.weight
-        tops = code.variable("tops", lowest, self.axes)
-        with code.loop("first", 0, self.blocks, self.lanes) as first:
-            code.set(tops, maximum(tops, self.ceilings(first)))
-        top = code.reduce("top", Reducer.MAX, tops)
         if static(self.terms.mass) == 0 and self.floor is lowest + 1:
             return ordering.key_at(top, self.terms.key.dtype)
         mass, floor = (code.let("limit", code.value(one, self.scope)) for one in (self.terms.mass, self.floor))
@@ -91,11 +101,11 @@ class _Search:
             with code.block(tile.If(low <= lowest)):
                 code.set(pivot, minimum(self.letting_through(wanted, tops, floor, high), high))
                 code.set(wanted, minimum(wanted * _GROWTH, self.lanes))
-            sides, crowded = self.gather(code.let("pivot", pivot), held)
-            enough = code.let("enough", (sides.weight >= mass) & (sides.least <= top))
+            sides, most = self.gather(code.let("pivot", pivot), held)
+            enough = code.let("enough", (sides.weight >= mass) & (most > 0))
             lower = select(sides.greatest >= floor, maximum(sides.greatest, low), low)
             advance(code, [low, high], [select(enough, sides.least, low), select(enough, high, lower)])
-            code.set(more, (low < high) & ~(enough & ~crowded))
+            code.set(more, (low < high) & ~(enough & (most <= len(held))))
 
         def sides_in_registers(pivot: Expr) -> Sides:
             found = reduce(partial(choosing.with_term, pivot), held, choosing.no_sides(lowest, weight))
@@ -147,7 +157,7 @@ class _Search:
                         if variable.op == "var":
                             code.set(variable, select((term[0] >= pivot) & equal(count, place), new, variable))
                 code.set(count, count + (term[0] >= pivot))
-        return _Gathered(choosing.across(code, sides, self.axes), code.reduce("most", Reducer.MAX, count) > len(held))
+        return _Gathered(choosing.across(code, sides, self.axes), code.reduce("most", Reducer.MAX, count))
 
     def term(self, block: Expr, wanted: Expr) -> list[Expr]:
         """The ranks and weights of a block in each slot."""

@@ -203,6 +203,19 @@ def test_a_key_that_is_computed_reaches_its_own_cutoff(load, backend):
     assert top == pytest.approx([-np.inf, *x[1:].max(1) / 0.7 + 0.1])
 
 
+@on("reference", "vulkan")
+def test_probabilities_reach_their_own_cutoff(load, backend):
+    """The passes that compare them would each add up the softmax's weights in an order of their own."""
+    kernel = load("""
+        @kernel(batch=B, dynamic=[N])
+        def k(x: f32[B, N], *, kept: out(bool[B, N])):
+            p[b, j] = exp(x[b, j]) / sum(exp(x[b, m]) for m in N)
+            kept[b, j] = p[b, j] >= cutoff({p[b, m]: 1 for m in N}, 3)
+    """).k
+    x = normal(12, 9000)
+    assert (call(kernel, backend, x) == (x >= np.sort(x)[:, -3:-2])).all()
+
+
 @on("reference", "triton")
 def test_cutoff_over_nested_clauses(load, backend):
     kernel = load("""

@@ -79,7 +79,7 @@ class Ggml:
 
         def declared(value: np.ndarray | Blocks) -> int:
             if isinstance(value, Blocks):
-                kind, data = _Kind[value.format.name.upper()], value.raw
+                kind, data = _Kind.__members__[value.format.name.upper()], value.raw
             else:
                 kind, data = _KINDS[value.dtype.name], value
             extents = np.array(value.shape[::-1], np.int64)

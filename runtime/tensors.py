@@ -126,11 +126,13 @@ def to_numpy(tensor: Any) -> np.ndarray:
         array = np.asarray(tensor)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     tensor, name = tensor.detach().resolve_conj().resolve_neg().cpu(), str(tensor.dtype).removeprefix("torch.")
+    # `tensor.numpy()` would forbid resizing its storage for good, and FSDP frees a weight that way.
     if extension := getattr(ml_dtypes, name, None):
-        return tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")).numpy().view(extension)
+        bits = tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+        return np.from_dlpack(bits).view(extension)
     try:
-        return tensor.numpy()
-    except TypeError:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError):
         raise ArgumentError(f"a tensor should have a type that NumPy can hold, but is {name}") from None
 
 

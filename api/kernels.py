@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import resources
 from os import PathLike
 from pathlib import Path
@@ -53,6 +53,18 @@ class Kernel:
 
         arguments = by_name(self.spec, args, kwargs)
         return without_backward(self.spec, arguments, lambda: self.dispatcher.call(args, kwargs, backend))
+
+    def with_backward(
+        self, backward: Callable[..., Any] | None = None, *, like: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """This kernel as a function that torch can differentiate. The kernel itself does not change.
+
+        `like` is the same maths in torch, and is run again on the saved arguments. Or `backward` takes the gradient of
+        each result and then the call's arguments, and returns a dict of their gradients by name.
+        """
+        from deg.integrations.gradients import Trainable
+
+        return Trainable(self, backward, like)
 
     def __deepcopy__(self, _: Any) -> "Kernel":
         """Like a function, it is its own copy. A model that holds one can then be copied."""

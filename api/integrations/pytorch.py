@@ -124,7 +124,8 @@ class _NoBackward(torch.autograd.Function):
 @torch.library.custom_op("deg::refuse_backward", mutates_args=())
 def _refuse_backward(gradient: torch.Tensor, kernel: str) -> torch.Tensor:
     raise BackendError(
-        f"{kernel}: deg is for inference and has no backward pass; detach its results, or train without it"
+        f"{kernel}: deg is for inference and has no backward pass of its own for a kernel; attach one with "
+        "`with_backward`, or detach its results"
     )
 
 

@@ -5,6 +5,7 @@ mine = deg.load("my_kernels.deg")   # your own
 """
 
 import importlib
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from deg.compiler.errors import ArgumentError, BackendError, Error, SpecError, UnsupportedError
@@ -36,17 +37,20 @@ _HOMES = {
 }
 
 
-def patch(model: Any, backend: str | None = None) -> "Patch":
-    """Runs a transformers model's language layers on deg's kernels, in place, with the weights that it has.
+def patch(
+    model: Any, backend: str | None = None, *, layers: Mapping[type, Callable[..., Any]] | None = None
+) -> "Patch":
+    """Runs a transformers model on deg's kernels, in place, with the weights that it has. It can still be trained.
 
-    A sequence's logits then have the same bits alone and in any padded batch. It knows Llama, Qwen3, Qwen3.5, LFM2 and
-    Gemma 4. `backend` is as for a kernel. The result says what was swapped and what was left, and has `undo()`.
+    A sequence's logits then have the same bits alone, padded or packed. `backend` is as for a kernel. `layers` gives
+    the `forward(module, ...)` for classes of your own. The result says what was swapped and what was left, and has
+    `check()` and `undo()`.
     """
     try:
         from deg.integrations.patching import patch_model
     except ImportError as error:
         raise BackendError(f"{error}; `deg.patch` needs `pip install 'deg-compile[transformers]'`") from None
-    return patch_model(model, backend)
+    return patch_model(model, backend, layers or {})
 
 
 def __getattr__(name: str) -> Any:

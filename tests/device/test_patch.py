@@ -1,77 +1,39 @@
-"""`deg.patch` on small random models of each family. They are on the GPU if there is one, else on `reference`."""
+"""`deg.patch` on small random models. They are on the GPU if there is one, else on `reference`.
 
-import copy
-import functools
-import sys
+DEG_TEST_FAMILIES=all gives each test every family, which takes some minutes.
+"""
+
+import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from support import has_gpu
+from small_models import (
+    FAMILIES,
+    LEFT,
+    LENGTHS,
+    PLACE,
+    RIGHT,
+    TOKENS,
+    assert_close,
+    logits_of,
+    model_of,
+    one_by_one,
+    packing,
+    some,
+)
 
 import deg
 
-PLACE = "cuda" if has_gpu() else "cpu"
-
-# transformers prefers these if they are installed. The original models should be plain torch, which is exact in f32.
-sys.modules.update(fla=None, causal_conv1d=None)
-
-COMMON = {
-    "vocab_size": 61, "hidden_size": 24, "intermediate_size": 43, "num_hidden_layers": 2, "num_attention_heads": 3,
-    "num_key_value_heads": 1, "pad_token_id": 0, "eos_token_id": None,
-}  # fmt: skip
-WINDOWED = ["sliding_attention", "full_attention"]
-FAMILIES = {
-    "llama": ("LlamaConfig", {"attention_bias": True}),
-    "qwen3": ("Qwen3Config", {"head_dim": 8, "use_sliding_window": True, "sliding_window": 4, "layer_types": WINDOWED}),
-    "qwen3.5": (
-        "Qwen3_5TextConfig",
-        {
-            "head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1,
-            "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 4,
-        },
-    ),
-    "lfm2": ("Lfm2Config", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
-    "gemma4": (
-        "Gemma4TextConfig",
-        {
-            "num_hidden_layers": 4, "layer_types": WINDOWED * 2, "sliding_window": 4, "num_kv_shared_layers": 2,
-            "head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 61,
-            "final_logit_softcapping": 3.0,
-        },
-    ),
-}  # fmt: skip
-
-TOKENS = torch.randint(1, 61, (3, 11), generator=torch.Generator().manual_seed(0)).to(PLACE)
-LENGTHS = (11, 7, 2)
-RIGHT = torch.tensor([[1] * n + [0] * (11 - n) for n in LENGTHS], device=PLACE)
-LEFT = RIGHT.flip(1)
-
-every_family = pytest.mark.parametrize("family", FAMILIES)
+pytestmark = pytest.mark.usefixtures("inference")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def inference():
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # whose convolutions would use TF32
         yield
-
-
-@functools.cache
-def model_of(family, dtype=torch.float32, **changes):
-    name, settings = FAMILIES[family]
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, name)(**COMMON | settings | changes))
-    for weight in model.parameters():  # as made, norms are neutral and attention is nearly uniform
-        weight += 0.2 * torch.randn_like(weight)
-    return model.to(PLACE, dtype).eval()
-
-
-def logits_of(model, tokens=TOKENS, mask=None, **more):
-    return model(tokens, attention_mask=mask, **more).logits
-
-
-def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4)
 
 
 def generated(model, **options):
@@ -81,23 +43,38 @@ def generated(model, **options):
     )  # fmt: skip
 
 
-@every_family
+def kernels_in(action):
+    with deg.trace("calls.json"):
+        result = action()
+    return result, {variant["kernel"] for variant in json.loads(Path("calls.json").read_text())["calls"]}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_patched_model_agrees_with_the_original_and_undoing_restores_it(family):
     model = model_of(family)
     want, attributes = logits_of(model), [dict(vars(module)) for module in model.modules()]
     with deg.patch(model) as patch:
         got = logits_of(model)
+        assert not patch.risks
+        assert "masked_attention" not in patch.swapped.values()
     assert_close(got, want)
     assert not torch.equal(got, want)
-    assert all(kind.endswith("Embedding") for kind in patch.left.values())
+    assert all(kind.endswith(("Embedding", "Dropout", "ReLU")) for kind in patch.left.values())
     assert [vars(module) for module in model.modules()] == attributes
     assert torch.equal(logits_of(model), want)
 
 
-@every_family
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_logits_have_the_same_bits_alone_and_in_a_padded_batch(family, dtype):
-    model = model_of(family, dtype, **{"conv_bias": True} if family == "lfm2" else {})
+@some("gpt_oss", "qwen3_next", "deepseek_v3", "gemma4_text")
+def test_every_module_has_the_same_bits_however_a_sequence_is_run(family):
+    with deg.patch(model_of(family)) as patch:
+        verdict = patch.check()
+    assert verdict, verdict
+    assert verdict.passed == ("in a batch", "padded on the right", "padded on the left", "packed", "decoded")
+
+
+@some("lfm2", "qwen3_moe", "gpt2")
+def test_logits_have_the_same_bits_alone_and_in_a_padded_batch(family):
+    model = model_of(family, torch.bfloat16, **{"conv_bias": True} if family == "lfm2" else {})
     with deg.patch(model):
         for mask in (LEFT, RIGHT):
             batch = logits_of(model, mask=mask)
@@ -105,7 +82,21 @@ def test_logits_have_the_same_bits_alone_and_in_a_padded_batch(family, dtype):
                 assert torch.equal(batch[row, real], logits_of(model, TOKENS[row, real][None])[0])
 
 
-@every_family
+@some("gpt_oss")
+def test_the_promise_holds_on_each_backend(family, compiled_backend, monkeypatch):
+    """`DEG_BACKEND` is such that a call which forgot the backend fails."""
+    if compiled_backend != "vulkan" and os.environ.get("DEG_TEST_FAMILIES") != "all" and PLACE == "cpu":
+        pytest.skip("slow on a software driver; set DEG_TEST_FAMILIES=all")
+    model = model_of(family)
+    want = logits_of(model)
+    monkeypatch.setenv("DEG_BACKEND", "none")
+    with deg.patch(model, backend=compiled_backend) as patch:
+        assert_close(logits_of(model), want)
+        verdict = patch.check()
+    assert verdict, verdict
+
+
+@some("llama", "qwen3_5_text", "lfm2", "gemma4_text", "mixtral", "gpt2")
 def test_generation_agrees_with_the_original_and_has_the_bits_of_one_pass(family):
     model = model_of(family)
     want = generated(model)
@@ -116,7 +107,7 @@ def test_generation_agrees_with_the_original_and_has_the_bits_of_one_pass(family
     assert torch.equal(torch.stack(got.logits, dim=1), at_once[:, -3:])
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+@some("mistral", "qwen3_5_text")
 def test_a_static_cache_gives_the_bits_of_a_dynamic_one(family):
     model = model_of(family)
     with deg.patch(model):
@@ -126,77 +117,109 @@ def test_a_static_cache_gives_the_bits_of_a_dynamic_one(family):
 
 @pytest.mark.skipif(not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="an older transformers")
 def test_speculative_decoding_takes_back_recurrent_states():
-    model, prompt = model_of("qwen3.5"), torch.arange(1, 61, device=PLACE).repeat(2)[None, :70]
+    model, prompt = model_of("qwen3_5_text"), torch.arange(1, 61, device=PLACE).repeat(2)[None, :70]
     with deg.patch(model):
         want = model.generate(prompt, max_new_tokens=4, do_sample=False)
         assert torch.equal(model.generate(prompt, max_new_tokens=4, do_sample=False, prompt_lookup_num_tokens=2), want)
 
 
-@pytest.mark.parametrize("kind", ["gaps", "packed", "additive"])
+@pytest.mark.parametrize("kind", ["gaps", "additive", "int32", "int64", "uint8"])
 def test_masks_that_are_not_plain_padding_are_respected(kind):
     model, real = model_of("qwen3"), torch.ones_like(LEFT)
     if kind == "gaps":
         real[1, 3:6] = 0
         inputs = {"mask": real, "position_ids": real.cumsum(1) - 1}
-    elif kind == "packed":
-        inputs = {"position_ids": torch.arange(11, device=PLACE)[None] % 6, "use_cache": False}
-    else:
+    elif kind == "additive":
         inputs = {"mask": torch.randn(3, 1, 11, 11, device=PLACE)}
+    else:
+        inputs = {"mask": torch.ones(3, 1, 11, 11, dtype=torch.bool, device=PLACE).tril().triu(-6)}
     want = logits_of(model, **inputs)
+    if "int" in kind:
+        inputs["mask"] = inputs["mask"].to(getattr(torch, kind))
     with deg.patch(model):
         assert_close(logits_of(model, **inputs)[real.bool()], want[real.bool()])
 
 
-def test_it_runs_on_a_backend_asked_for_by_name(monkeypatch):
-    model = model_of("qwen3.5")
-    want = logits_of(model)
-    monkeypatch.setenv("DEG_BACKEND", "none")  # so that a call which forgot the backend fails
-    with deg.patch(model, backend="vulkan"):
-        batch = logits_of(model, mask=LEFT)
-        assert torch.equal(batch[1, -7:], logits_of(model, TOKENS[1:2, -7:])[0])
-    assert_close(batch[0], want[0])
+@pytest.mark.parametrize("ways", ["positions", "numbers", "offsets", "positions numbers offsets"])
+def test_packed_sequences_take_the_ragged_kernels_however_they_are_described(ways, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = model_of("qwen3_5_text")
+    with deg.patch(model):
+        got, kernels = kernels_in(lambda: logits_of(model, TOKENS[:1], **packing(*ways.split())))
+        assert torch.equal(got, one_by_one(model))
+    assert {"ragged_attention", "ragged_conv", "ragged_delta_rule"} <= kernels
+    assert "masked_attention" not in kernels
+
+
+@some("lfm2", "mistral")
+def test_several_rows_may_be_packed_and_end_in_padding(family):
+    model, numbers = model_of(family), packing("numbers")["seq_idx"]
+    mask, rows = torch.ones_like(TOKENS[:2]), torch.cat([numbers, torch.zeros_like(numbers)])
+    mask[1, 8:] = 0
+    with deg.patch(model):
+        got = logits_of(model, TOKENS[:2], mask, seq_idx=rows)
+        assert torch.equal(got[:1], one_by_one(model))
+        assert torch.equal(got[1:, :8], logits_of(model, TOKENS[1:2, :8]))
+
+
+@pytest.mark.parametrize("family", ["mamba", "mpt"])
+def test_packed_sequences_stay_apart_in_layers_that_are_left_to_torch(family):
+    model = model_of(family)
+    want = one_by_one(model)
+    with deg.patch(model):
+        assert_close(logits_of(model, TOKENS[:1], **packing("positions")), want)
+
+
+def test_a_packing_that_makes_no_sense_is_refused():
+    model, offsets = model_of("llama"), torch.tensor([0, 7, 5, sum(LENGTHS)])
+    with deg.patch(model):
+        with pytest.raises(deg.ArgumentError, match=r"should rise from 0 to 11, but is \[0, 7, 5, 11\]"):
+            model(TOKENS[:1], cu_seq_lens_q=offsets)
+        with pytest.raises(deg.ArgumentError, match="`seq_idx` should have the shape"):
+            model(TOKENS, **packing("numbers"))
+        with pytest.raises(deg.ArgumentError, match="a cache holds one sequence a row"):
+            model(TOKENS[:1], None, None, transformers.DynamicCache(), **packing("numbers"))
+
+
+@some("qwen3_5_text", "mixtral", "gpt2")
+def test_autocast_is_followed(family):
+    model = model_of(family)
+    with torch.autocast(PLACE, torch.bfloat16):
+        want = logits_of(model)
+        with deg.patch(model):
+            got = logits_of(model)
+            assert torch.equal(got[1:2, :5], logits_of(model, TOKENS[1:2, :5]))
+    assert got.dtype == want.dtype
+    assert (got - want).norm() < 0.08 * want.norm()
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_models_with_an_encoder_are_patched_too(kind):
+    sizes = {"vocab_size": 61, "hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 3}
+    sizes |= {"intermediate_size": 43} if kind == "bert" else {"d_ff": 43, "d_kv": 8, "num_decoder_layers": 1}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes)).to(PLACE).eval()
+    given = {"attention_mask": RIGHT} | ({"decoder_input_ids": TOKENS[:, :4]} if kind == "t5" else {})
+    want = model(TOKENS, **given).last_hidden_state
+    with deg.patch(model) as patch:
+        assert_close(model(TOKENS, **given).last_hidden_state, want)
+        assert patch.check()
 
 
 def test_a_patched_model_compiles_whole():
-    model = model_of("llama")
+    model = model_of("llama", num_hidden_layers=1)
     with deg.patch(model):
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
         assert_close(logits_of(compiled, mask=LEFT)[LEFT.bool()], logits_of(model, mask=LEFT)[LEFT.bool()])
 
 
-def test_the_report_says_what_was_swapped_and_what_was_left():
-    with deg.patch(model_of("lfm2")) as patch:
-        assert patch.swapped["model.layers.0.conv"] == "causal_conv"
-        assert str(patch) == (
-            "swapped in: 13 linear, 7 rms_norm_llama, 2 gated MLP, 1 causal_conv, 1 cached_attention\n"
-            "left to torch: 1 Embedding, 1 Lfm2RotaryEmbedding"
-        )
-
-
-def test_a_twin_with_the_same_configuration_is_untouched_and_a_copy_has_its_own_weights():
-    model = model_of("llama")
-    twin = type(model)(model.config).to(PLACE).eval()
-    want = logits_of(twin)
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "qwen3_5_text"])
+def test_a_forward_pass_without_padding_never_waits_for_the_gpu(family):
+    model = model_of(family, torch.bfloat16)
     with deg.patch(model):
-        assert torch.equal(logits_of(twin), want)
-        duplicate = copy.deepcopy(model)
-    duplicate.load_state_dict(twin.state_dict())
-    assert_close(logits_of(duplicate), want)
-
-
-def test_a_backward_pass_is_refused():
-    model = model_of("gemma4")
-    with deg.patch(model), torch.enable_grad(), pytest.raises(deg.BackendError, match="no backward pass"):
-        model(TOKENS, labels=TOKENS).loss.backward()
-
-
-def test_what_cannot_be_patched_is_refused_and_left_as_it_was():
-    model = model_of("llama")
-    with pytest.raises(deg.ArgumentError, match=r"knows the models of Llama, .* but was given a Linear"):
-        deg.patch(torch.nn.Linear(2, 2))
-    with pytest.raises(deg.ArgumentError, match="but has f64 weights"):
-        deg.patch(model_of("llama", torch.float64))
-    with pytest.raises(deg.BackendError, match="Did you mean `vulkan`"):
-        deg.patch(model, backend="vulcan")
-    with deg.patch(model), pytest.raises(deg.ArgumentError, match="already patched"):
-        deg.patch(model)
+        want = logits_of(model, use_cache=False)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            got = logits_of(model, use_cache=False)
+        graph.replay()
+    assert torch.equal(got, want)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
-from deg.compiler.ir import host, ordering, reductions
+from deg.compiler.ir import host, ordering, reductions, shadows
 from deg.compiler.ir.algebra import convert, maximum, rebuild, replace
 from deg.compiler.ir.bounds import Ranges, host_limit, never_negative
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, node, walk
@@ -72,7 +72,7 @@ def with_operands(value: Expr, ranges: Ranges, visit: Callable[[Expr, Ranges], E
         return rebuild(value, [visit(arg, ranges) for arg in value.args])
     low, high = (visit(end, ranges) for end in value.args[:2])
     bound = value.attr[1]
-    inner = {one: ends for one, ends in ranges.items() if one is not bound} | {bound: (low, high)}
+    inner = shadows.inside(ranges, bound, low, high)
     return node(value.op, value.dtype, (low, high, *[visit(arg, inner) for arg in value.args[2:]]), value.attr)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from deg.compiler.ir import shadows
 from deg.compiler.ir.algebra import all_of, apply, maximum, minimum, product
 from deg.compiler.ir.bounds import Ranges
 from deg.compiler.ir.builder import Builder
@@ -33,6 +34,15 @@ def ranges_of(domain: Domain) -> dict[Expr, tuple[Expr, Expr]]:
 
 def scope_ranges(scope: Scope) -> Ranges:
     return {one: (place.low, place.high) for one, place in scope.items()}
+
+
+def entered(scope: Scope, bound: Expr, place: Place) -> Scope:
+    """The scope within a reduction."""
+    places, ranges = scope | {bound: place}, shadows.inside(scope_ranges(scope), bound, place.low, place.high)
+    return {
+        one: old if ends == ((old := places[one]).low, old.high) else Place(old.value, old.valid, *ends)
+        for one, ends in ranges.items()
+    }
 
 
 def extent_of(domain: Domain) -> Expr:

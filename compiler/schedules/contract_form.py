@@ -137,7 +137,8 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
     plain = plain_left and all(_is_plain(one.right, one, layout.columns, dtype) for one in products)
     as_stored = all(side.op == "convert" and side.args[0].dtype == dtype for side in sides)
     small = all((static(count_of(side, domain)) or _SMALL + 1) <= _SMALL for side in (layout.rows, layout.columns))
-    copies = context.typical(count_of(layout.batch, domain)) or (_USUAL_SMALL_COPIES if small else 1)
+    known = context.typical(count_of(layout.batch, domain))
+    copies = known or (_USUAL_SMALL_COPIES if small else 1)
     if layout.selection:
         copies *= context.typical(layout.selection.groups) or _USUAL_GROUPS
     return ContractShape(
@@ -150,6 +151,7 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
         direct=as_stored if blocks else all(map(is_direct, sides)),
         block=blocks.size if blocks else 0,
         copies=copies,
+        copies_known=bool(known),
         packed=0 if blocks else max(shared_span(one.right, one.bound) for one in products),
         packed_bits=max(packed_bits(one.right) for one in products),
         plain_left=plain_left,

@@ -50,7 +50,8 @@ class ContractShape:
     direct: bool = True
     """Whether each operand is read as it is stored, with no arithmetic or conversion."""
     copies: int = 1
-    """How many such products one pass is known to hold."""
+    """How many such products one pass is likely to hold."""
+    copies_known: bool = True
     block: int = 0
     """If not 0, each block of this many terms is summed alone and then scaled. A tile's `depth` is one block."""
     packed: int = 0
@@ -69,9 +70,8 @@ class ContractShape:
         layout = "contract, packed," if self.packed else "contract" if self.plain else "contract, gathered,"
         layout += " grouped," * self.grouped
         layout += f" in blocks of {self.block}" * bool(self.block)
-        return (
-            f"{layout} {self.copies} x {self.products} x {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}"
-        )
+        copies = self.copies if self.copies_known else 1  # a guess may change, and stored keys may not
+        return f"{layout} {copies} x {self.products} x {self.dtype} {rows or 'any'} x {self.columns} x {self.depth}"
 
 
 @dataclass(frozen=True)

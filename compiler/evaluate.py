@@ -268,12 +268,17 @@ class _Machine:
         low, high = (self.value(end, frame) for end in node.args[:2])
         _, axes = _aligned([frame.indices[one] for one in node.free])
         lengths = np.asarray(high.along(axes), np.int64) - low.along(axes)
-        axis, longest = next(self.numbers), max(int(lengths.max()), 1)
-        steps = np.arange(longest, dtype=np.int32).reshape(-1, *[1] * len(low.axes))
-        span = _Value(steps + low.array, (axis, *low.axes))
+        longest = max(int(lengths.max()), 1)
+        if low.axes:
+            steps = np.arange(longest, dtype=np.int32).reshape(-1, *[1] * len(low.axes))
+            span = _Value(steps + low.array, (next(self.numbers), *low.axes))
+        else:
+            span = self.span(node.attr[1], int(low.array), longest, axes)
+        every = tuple(sorted((span.axes[0], *axes)))
         inner = _Frame(frame, frozenset([node.attr[1]]), frame.indices | {node.attr[1]: span})
-        found = [np.array(self.value(one, inner).along((axis, *axes)), copy=None, ndmin=len(axes) + 1) for one in parts]
-        return [np.moveaxis(one, 0, -1) for one in found], np.array(lengths, ndmin=len(axes)), axes
+        found = [np.array(self.value(one, inner).along(every), copy=None, ndmin=len(every)) for one in parts]
+        last = [np.moveaxis(one, every.index(span.axes[0]), -1) for one in found]
+        return last, np.array(lengths, ndmin=len(axes)), axes
 
     def shaped(self, array: Any, node: Expr, frame: _Frame, axes: Axes) -> _Value:
         shape = np.broadcast_shapes(*[np.shape(frame.indices[one].along(axes)) for one in node.free])

@@ -16,6 +16,8 @@ class InRegisters:
     """Whether both operands lie along their free axes, so that each step is a plain outer product."""
     unrolled: bool = False
     """Whether a small tile takes more terms a step, for longer code and less time in the loop's own instructions."""
+    rolled: bool = False
+    """Whether the driver is kept from unrolling the loop over the terms. With many `Dot`s that takes it very long."""
 
 
 @dataclass(frozen=True)

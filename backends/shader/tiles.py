@@ -292,6 +292,6 @@ class ShaderTiles(Rules):
             for order, (name, side) in enumerate([("token", shape.tokens), ("inner", shape.inner)])
         )
         across = {axis: Axis(axis.name, axis.size, axis.order + 2, 8, 4) for axis in (tokens, inner)}
-        dots = InFragments(matrix, 4, 2) if matrix else InRegisters(unrolled=self.large)
+        dots = InFragments(matrix, 4, 2) if matrix else InRegisters(unrolled=self.large, rolled=not self.large)
         options = ShaderOptions(dots, prefetch=self.large)
         return CarryTile(tokens, inner, across, columns, threads, 1, options, bool(matrix))

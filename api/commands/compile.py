@@ -186,11 +186,12 @@ def _traced(
                     continue
                 library = f"; the library's are in {common.LIBRARY}"
                 raise Error(f"{path} has a call of `{note.kernel}`, which is in none of the specs given{library}")
-            if not (variants.fits(spec, note.variant) and variants.values_fit(spec, note.values)):
+            variant = variants.brought_up_to_date(spec, note.variant, note.spans)
+            if not (variants.fits(spec, variant) and variants.values_fit(spec, note.values)):
                 raise Error(f"{path}: its call of `{note.kernel}` does not fit {spec.source.path}; trace the run again")
             if spec in chosen:
-                values = note.values | dict(note.variant.sizes)
-                yield spec, variants.for_target(spec, note.variant, values, profile.target)
+                values = note.values | dict(variant.sizes)
+                yield spec, variants.for_target(spec, variant, values, profile.target)
 
 
 def _earlier(folder: Path, specs: dict[str, Spec], formats: Formats, backend: str, profile: Profile) -> Wanted:
@@ -200,6 +201,9 @@ def _earlier(folder: Path, specs: dict[str, Spec], formats: Formats, backend: st
         document = json.loads((folder / MANIFEST).read_bytes())
         entries = [(name, one) for name, entry in document["kernels"].items() for one in entry["variants"]]
         found = [(name, manifest.variant_in(one, formats)) for name, one in entries]
+        known = {
+            name: {one["name"] for one in entry.get("parameters", ())} for name, entry in document["kernels"].items()
+        }
         misplaced = any(one.wide if profile.target.is_shader else one.pieces for _, one in found)
         if misplaced or document["version"] != (
             manifest.TARGETED_VERSION if "target" in document else manifest.VERSION
@@ -219,6 +223,7 @@ def _earlier(folder: Path, specs: dict[str, Spec], formats: Formats, backend: st
     for name, variant in found:
         if name not in specs:
             raise Error(f"the last build holds `{name}`, which is in none of the specs given; name its file too")
+        variant = variants.brought_up_to_date(specs[name], variant, known[name] or specs[name].parameters)
         if variants.fits(specs[name], variant):
             yield specs[name], variant
         else:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -126,6 +126,15 @@ def for_target(spec: Spec, variant: Variant, values: host.Values, target: Target
         if size > target.binding_bytes and name not in variant.absent | variant.aliased
     }
     return dataclasses.replace(dense, pieces=tuple(sorted(pieces.items())))
+
+
+def brought_up_to_date(spec: Spec, variant: Variant, known: Container[str]) -> Variant:
+    """A variant that was noted when the kernel had only the `known` tensors. It goes without any that is newer."""
+    newer = {name for name, one in spec.parameters.items() if one.is_tensor and one.optional and name not in known}
+    pointless = set(spec.dynamic) - spec.alignable
+    return dataclasses.replace(
+        variant, absent=variant.absent | (newer - variant.aliased), even=variant.even - pointless
+    )
 
 
 def fits(spec: Spec, variant: Variant) -> bool:

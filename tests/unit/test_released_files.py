@@ -1,4 +1,7 @@
-"""Files that release 0.1.0 wrote for `released/kernels.deg` still open whole. They are never written again."""
+"""Files that release 0.1.0 wrote for `released/kernels.deg` and for `sample` still open whole.
+
+They are never written again.
+"""
 
 import json
 import shutil
@@ -59,6 +62,19 @@ def test_from_builds_every_call_of_a_trace(tmp_path):
     calls = json.loads((RELEASED / "trace.json").read_text())["calls"]
     built = variants_in(build(tmp_path, "--from", str(RELEASED / "trace.json")), CHOICES)
     assert len(calls) == 3 and built == [(call["kernel"], *(call[field] for field in CHOICES)) for call in calls]
+
+
+@pytest.mark.parametrize("way", ["trace", "manifest"])
+def test_a_call_from_before_a_kernel_gained_optional_tensors_goes_without_them(tmp_path, way):
+    flags = ["--from", str(RELEASED / "sample_trace.json")]
+    if way == "manifest":
+        (tmp_path / "glsl").mkdir()
+        shutil.copy(RELEASED / "sample_manifest.json", tmp_path / "glsl" / "manifest.json")
+        (tmp_path / "glsl" / ".deg-files").write_text("manifest.json\n")
+        flags = ["--add", "-k", "advance"]
+    compile_specs.main(["-b", "glsl", "-o", str(tmp_path), "-j1", *flags], standalone_mode=False)
+    variants = json.loads((tmp_path / "glsl" / "manifest.json").read_text())["kernels"]["sample"]["variants"]
+    assert {(one["types"]["T"], *one["absent"]) for one in variants} == {("f32", "min_p", "top_k", "top_p")}
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)

@@ -21,6 +21,7 @@ from deg.compiler.schedules.tiles import (
     RowsTile,
     ScanShape,
     ScanTile,
+    SieveTile,
     SortTile,
 )
 from deg.compiler.target import MatrixShape
@@ -103,6 +104,12 @@ class ShaderTiles(Rules):
             if across >= 8 and (each := -(-runs // across)) <= 5 and across * each <= runs * 1.1:
                 return across, each
         return most, -(-runs // most)
+
+    def sieve(self, block: int) -> SieveTile:
+        slots, threads = (64, 256) if self.large else (32, self.threads) if self.target.cores > 8 else (16, 128)
+        threads, within = min(threads, self.threads), Axis("within", block, 2, block // 4, 4)
+        down = Axis("slot", slots, 1, threads // within.threads, shift=log2(within.threads))
+        return SieveTile(down, within, Axis("term", threads, 3, threads), threads)
 
     def splits(self, shape: ContractShape) -> int:
         return 1

@@ -18,6 +18,7 @@ from deg.compiler.schedules.tiles import (
     RowsTile,
     ScanShape,
     ScanTile,
+    SieveTile,
     SortTile,
 )
 
@@ -51,6 +52,11 @@ class TritonTiles(ProductTiles):
     def sort(self) -> SortTile:
         # Triton lays a scattered store out along its first axis, so the keys are read along that too.
         return SortTile(Axis("row", 16, 2), Axis("column", 32, 1), Axis("place", 32, 0), 8, 512)
+
+    def sieve(self, block: int) -> SieveTile:
+        """A thread keeps about ten values for each lane, and on AMD it would spill those of 16 lanes."""
+        slots = 64 if self.target.architecture.startswith("sm_") else 16
+        return SieveTile(Axis("slot", slots, 1), Axis("within", block, 2), Axis("term", 256, 3), 256)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         if self.few_registers:

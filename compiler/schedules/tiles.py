@@ -227,6 +227,16 @@ class CarryTile:
     cooperative: bool = False
 
 
+@dataclass(frozen=True)
+class SieveTile:
+    slots: Axis
+    within: Axis
+    """Along one block of a cutoff's terms. Each slot reads a block."""
+    flat: Axis
+    """For other reductions."""
+    threads: int
+
+
 class Tiler(Protocol):
     def rows(self, shape: RowsShape) -> RowsTile: ...
 
@@ -242,6 +252,8 @@ class Tiler(Protocol):
         """The columns of a product that one tile reduces, where its results are not wanted for themselves."""
 
     def sort(self) -> SortTile: ...
+
+    def sieve(self, block: int) -> SieveTile: ...
 
     def attend(self, shape: AttendShape) -> AttendTiles: ...
 

@@ -31,6 +31,10 @@ def peers_of(work: Workload) -> dict[str, Peer]:
             return {"grouped_mm, dense" if work.format else "grouped_mm": _grouped}
         case "token_logprobs":
             return {"torch.compile": torch.compile(_logprobs)}
+        case "sample" if work.floats:
+            return {"torch, by sorting": partial(_by_sorting, work.integers["top_k"][0] or None)}
+        case "route":
+            return {"torch": lambda logits, **_: logits.topk(work.scalars["top"]).values.float().softmax(-1)}
         case "swiglu":
             return {"cuBLAS": lambda x, w_gate, w_up, **_: functional.silu(x @ w_gate.T) * (x @ w_up.T)}
         case "fork_attention" if work.integers["plen"][0]:
@@ -63,6 +67,13 @@ def _grouped(x: Tensor, w: Tensor, expert: Tensor, y: Tensor) -> Tensor:
 
 def _logprobs(x: Tensor, w: Tensor, target: Tensor, logprob: Tensor) -> Tensor:
     return (x @ w.T).float().log_softmax(-1).gather(1, target[:, None].long())
+
+
+def _by_sorting(count: int | None, logits: Tensor, temperature: Tensor, top_p: Tensor, **_: Tensor) -> Tensor:
+    scores, tokens = (logits / temperature[:, None]).sort(descending=True)
+    odds = scores[:, :count].softmax(-1)
+    odds = odds.masked_fill(odds.cumsum(-1) - odds >= top_p[:, None], 0)
+    return tokens.gather(1, (odds / torch.empty_like(odds).exponential_()).argmax(-1, keepdim=True))
 
 
 def _own_keys(kind: SDPBackend, q: Tensor, ok: Tensor, ov: Tensor, **_: Tensor) -> Tensor:

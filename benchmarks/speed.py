@@ -54,6 +54,8 @@ def torch_sets(work: Workload) -> list[Tensors]:
     for name, (shape, dtype) in work.tensors(spec).items():
         if name in work.integers:
             first[name] = torch.tensor(work.integers[name], dtype=torch.int32, device="cuda")
+        elif name in work.floats:
+            first[name] = torch.full(shape, work.floats[name], device="cuda")
         elif name == "w" and work.format:
             first[name] = random_blocks(work.format, list(shape), np.random.default_rng(0)).to("cuda")
         else:

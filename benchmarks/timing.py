@@ -25,6 +25,8 @@ def host_arguments(work: Workload, half: str) -> dict[str, Any]:
         dtype = DTYPES[half if stored == "half" else stored].numpy
         if name in work.integers:
             found[name] = np.array(work.integers[name], np.int32)
+        elif name in work.floats:
+            found[name] = np.full(shape, work.floats[name], dtype)
         elif spec.parameters[name].kind == "out":
             found[name] = np.zeros(shape, dtype)
         elif name == "w" and work.format:

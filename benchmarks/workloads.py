@@ -28,6 +28,8 @@ class Workload:
     flops: float = 0
     format: Format | None = None
     """Of its tensor `w`, if that is packed."""
+    floats: dict[str, float] = field(default_factory=dict)
+    """The f32 tensors that hold one value throughout."""
     read: dict[str, float] = field(default_factory=dict)
     """The share that it reads of each tensor that it does not read whole."""
 
@@ -129,6 +131,13 @@ def _delta(rows: int, tokens: int) -> Workload:
     )
 
 
+def _sampling(rows: int, top_k: int, top_p: float, tokens: int = 151936) -> Workload:
+    """The logits are noise, so top-p alone keeps most of a row: the slowest case."""
+    integers = {"seed": list(range(rows)), "pos": [7] * rows, "top_k": [top_k] * rows}
+    name, floats = f"sample {'top-k ' * bool(top_k)}top-p B{rows} V{tokens}", {"temperature": 0.7, "top_p": top_p}
+    return Workload(name, "sample", {"B": rows, "V": tokens}, integers, wanted=("top_k", "top_p"), floats=floats)
+
+
 WORKLOADS = [
     *(_norm(*shape) for shape in ((16384, 4096), (262144, 128), (16384, 2560), (8, 4096))),
     _norm(262144, 128, "gated_rms_norm"),
@@ -160,6 +169,9 @@ SERVING = [
     *(_experts(tokens) for tokens in (1, 64, 4096, 40960)),
     *(_experts(tokens, "q4_k") for tokens in (1, 512)),
     _logprobs(4096, 151936, 4096),
+    *(_sampling(rows, top_k, 0.9) for top_k in (50, 0) for rows in (1, 64)),
+    _sampling(64, 50, 0.9, 1519360),
+    *(Workload(f"route S{s} E128", "route", {"S": s, "E": 128, "top": 8}, scalars={"top": 8}) for s in (1, 4096)),
 ]
 
 # Kernels and sizes for which nothing was tuned.

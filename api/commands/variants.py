@@ -14,11 +14,13 @@ from deg.compiler.binding import packing
 from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES, VARIABLE_TYPES
 from deg.compiler.formats.format import Format
 from deg.compiler.front.cases import packable, packings_of, ragged, scalar_values, unbound_types, variant_of
+from deg.compiler.front.elaborate import elaborate
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Case, Spec
 from deg.compiler.ir import host
+from deg.compiler.ir.expr import walk
 from deg.compiler.ir.facts import LARGEST_SIZE
-from deg.compiler.ir.program import Variant
+from deg.compiler.ir.program import Variant, expressions_of, loads_in, stores_in
 from deg.compiler.target import Target
 
 Settings = dict[str, list[int | str | Format]]
@@ -96,9 +98,17 @@ def from_cases(spec: Spec, settings: Settings, target: Target, specialised: bool
             choices = [(frozenset[str](), frozenset[str]())]
             if specialised:
                 choices = list(itertools.product([frozenset(), optional - needed], [frozenset(), spec.alignable]))
+            elif _orders_by_option(spec, variant, optional - needed):
+                choices.append((optional - needed, frozenset()))
             for absent, even in dict.fromkeys(choices):
                 special = dataclasses.replace(variant, absent=absent, even=even)
                 yield for_target(spec, special, case.sizes | case.scalars, target)
+
+
+def _orders_by_option(spec: Spec, variant: Variant, optional: frozenset[str]) -> bool:
+    """Whether an optional tensor feeds a `cutoff` or an `argsort`, whose passes a call without it would not need."""
+    parts = walk(expressions_of(stores_in(elaborate(spec, variant).body))) if optional else ()
+    return any(load.attr.name in optional for load in loads_in(one for one in parts if one.op == "terms"))
 
 
 def tensor_bytes(spec: Spec, values: host.Values, variant: Variant) -> dict[str, int]:

@@ -122,7 +122,10 @@ def _signs(program: Program) -> dict[str, int]:
             seen.add(wanted)
             if value.op == "load":
                 signs.setdefault(value.attr.name, sign)
-            pending += _operand_signs(value, sign)
+            operands = _operand_signs(value, sign)
+            if value.op == "sub":  # of two sums of one tensor, as in a chunk's decays, the first decides
+                pending.insert(0, operands.pop())
+            pending += operands
     return signs
 
 

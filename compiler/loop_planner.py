@@ -6,17 +6,15 @@ from functools import partial
 from typing import Protocol
 
 from deg.compiler.ir.algebra import replace
-from deg.compiler.ir.bounds import most_terms
-from deg.compiler.ir.expr import Expr, const, size
+from deg.compiler.ir.expr import size
 from deg.compiler.ir.plan import Repeat, Step
 from deg.compiler.ir.program import Loop, Statement, Store, Tensor, loops_in, map_body, stores_in
+from deg.compiler.passes.hoisting import Hoisted, hoist
 from deg.compiler.passes.stateless import split_off, touches_state
-from deg.compiler.schedules import ragged, scan, serial
+from deg.compiler.schedules import carry, ragged, scan, serial
 from deg.compiler.schedules.parts.emit import Context
-from deg.compiler.schedules.parts.places import ranges_of
 from deg.compiler.schedules.parts.states import Unfit
-
-_LOOSE = 2**15  # a constant bound on a loop's length above this comes from a type, and not from the spec
+from deg.compiler.schedules.parts.steps import host_count
 
 
 class Planner(Protocol):
@@ -32,25 +30,50 @@ class Planner(Protocol):
 
 
 def plan_statements(body: Sequence[Statement], planner: Planner) -> list[Step]:
-    places = [place for place, one in enumerate(body) if isinstance(one, Loop) or touches_state(one)]
-    if not places:
-        return _in_turn(body, planner)
-    before, after = body[: places[0]], body[places[-1] + 1 :]
-    free, rest = split_off(body[places[0] : places[-1] + 1], planner.context)
-    places = [place for place, one in enumerate(rest) if touches_state(one)]
-    if not places:
-        return _in_turn([*before, *free, *rest, *after], planner, unordered=free)
-    steps = _in_turn([*before, *free, *rest[: places[0]]], planner, unordered=free)
-    run, after = rest[places[0] : places[-1] + 1], [*rest[places[-1] + 1 :], *after]
-    try:
-        recurrence = scan.schedule(run, planner.context)
-    except Unfit as reason:
-        counted = all(map(_host_count, loops_in(run)))
-        how = "each step of the recurrence is dispatched alone" if counted else "the recurrence takes few workgroups"
-        planner.context.notes.append(f"{how}, with the state in memory: {reason}")
-        return [*steps, *_in_turn([*run, *after], planner)]
-    planner.record(list(stores_in(run)))
-    return [*steps, *recurrence, *_in_turn(after, planner)]
+    first, run, after, unordered = _around_states(body, planner.context)
+    hoisted = hoist(run, planner.context)
+    if not hoisted.earlier:
+        return [*_in_turn(first, planner, unordered), *_recurrence(hoisted, after, planner)]
+    planner.context.notes.append("what does not need the recurrence's state is done first, for all its steps at once")
+    steps = plan_statements([*first, *hoisted.earlier], planner)
+    first, run, after, unordered = _around_states([*hoisted.body, *after], planner.context)
+    steps += _in_turn(first, planner, unordered)
+    return [*steps, *_recurrence(Hoisted([], run, hoisted.is_chunked), after, planner)]
+
+
+def _around_states(
+    body: Sequence[Statement], context: Context
+) -> tuple[list[Statement], list[Statement], list[Statement], list[Statement]]:
+    """What comes before the first use of a state, the rest up to its last, and what follows.
+
+    Last come the statements that were moved to the front, whose loops need no order.
+    """
+    places = [place for place, one in enumerate(body) if isinstance(one, Loop) or touches_state(one)] or [len(body)]
+    free, rest = split_off(body[places[0] : places[-1] + 1], context)
+    body = [*body[: places[0]], *free, *rest, *body[places[-1] + 1 :]]
+    places = [place for place, one in enumerate(body) if touches_state(one)] or [len(body)]
+    loops: list[Statement] = [one for one in free if isinstance(one, Loop)]
+    return body[: places[0]], body[places[0] : places[-1] + 1], body[places[-1] + 1 :], loops
+
+
+def _recurrence(run: Hoisted, after: Sequence[Statement], planner: Planner) -> list[Step]:
+    notes, reason = planner.context.notes, None
+    if not run.body:
+        return _in_turn(after, planner)
+    for schedule in [carry.schedule] * run.is_chunked + [scan.schedule]:
+        try:
+            steps = schedule(run.body, planner.context)
+        except Unfit as unfit:
+            reason = reason or unfit
+            continue
+        if reason:
+            notes.append(f"the recurrence's products get no matrix units: {reason}")
+        planner.record(list(stores_in(run.body)))
+        return [*steps, *_in_turn(after, planner)]
+    counted = all(map(host_count, loops_in(run.body)))
+    how = "each step of the recurrence is dispatched alone" if counted else "the recurrence takes few workgroups"
+    notes.append(f"{how}, with the state in memory: {reason}")
+    return _in_turn([*run.body, *after], planner)
 
 
 def _in_turn(body: Sequence[Statement], planner: Planner, unordered: Container[Statement] = ()) -> list[Step]:
@@ -67,19 +90,10 @@ def _in_turn(body: Sequence[Statement], planner: Planner, unordered: Container[S
 def _loop(loop: Loop, planner: Planner, unordered: bool) -> Step:
     context, stores = planner.context, list(stores_in(loop.body))
     planner.written |= {store.tensor for store in stores if store.tensor.is_argument}
-    if not unordered and (count := _host_count(loop)):
+    if not unordered and (count := host_count(loop)):
         counter = f"{loop.index.attr}.step"
         body = map_body(loop.body, partial(replace, changes={loop.index: size(counter)}))
         return Repeat(counter, count, tuple(_in_turn(body, planner)))
     planner.record(stores)
     context.scratch.update({store.tensor.name: store.tensor for store in stores if not store.tensor.is_argument})
     return (ragged if unordered else serial).schedule(loop, context)
-
-
-def _host_count(loop: Loop) -> Expr | None:
-    """Enough steps for every row. Where offsets share one axis out among the rows, its length would be far too many."""
-    if not loop.is_ragged:
-        return loop.extent
-    ranges = ranges_of(loop.rows)
-    count = most_terms(loop.first, loop.first + loop.extent, ranges) or most_terms(const(0), loop.extent, ranges)
-    return count if count and count.low <= _LOOSE and not loop.offsets_row else None

@@ -13,7 +13,7 @@ from deg.compiler.front.source import nearest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.front.substitution import Substitutions
 from deg.compiler.ir import host
-from deg.compiler.ir.algebra import all_of, conjuncts, replace
+from deg.compiler.ir.algebra import all_of, conjuncts, replace, terms
 from deg.compiler.ir.expr import Expr, const, index, walk
 from deg.compiler.ir.program import Domain, Loop, Statement, Store, Tensor, expressions_of, loads_in, whole_domain
 
@@ -113,7 +113,22 @@ def _unrolled(body: Sequence[Statement], loop: Loop | None, steps: Domain) -> It
         if isinstance(one, Loop):
             yield from _unrolled(one.body, one, steps | {one.index: one.extent})
         else:
-            yield loop, Store(one.tensor, one.subscripts, const(True), steps | one.domain, one.guard)
+            yield loop, _joined(Store(one.tensor, one.subscripts, const(True), steps | one.domain, one.guard))
+
+
+def _joined(store: Store) -> Store:
+    """With one index for `c * 64 + t`, where the chunks `c` reach the end of the axis and nothing else uses the two."""
+    for axis, (at, extent) in enumerate(zip(store.subscripts, store.tensor.shape, strict=True)):
+        strides, rest = terms(at)[0], (*store.subscripts[:axis], *store.subscripts[axis + 1 :])
+        if len(strides) != 2 or any(not one.free.isdisjoint(strides) for one in (store.guard, *rest)):
+            continue
+        within, chunk = sorted(strides, key=strides.__getitem__)
+        length = strides[chunk]
+        ranges = store.domain.get(within), store.domain.get(chunk)
+        if at - chunk * length is within and ranges == (const(length), (extent + length - 1) // length):
+            domain = {one: count for one, count in store.domain.items() if one is not chunk} | {within: extent}
+            store = dataclasses.replace(store, subscripts=(*rest[:axis], within, *rest[axis:]), domain=domain)
+    return store
 
 
 def _depends_on_data(values: Iterable[Expr]) -> bool:

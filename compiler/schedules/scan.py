@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Sequence
 
 from deg.compiler.ir import reductions
-from deg.compiler.ir.expr import Expr, const, static, walk
+from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.plan import Step, first_of
-from deg.compiler.ir.program import Loop, Statement, Store, Tensor, loads_in, stores_in
+from deg.compiler.ir.program import Loop, Statement, Tensor, stores_in
 from deg.compiler.ir.tile import Axis, Kernel, Prefetch, axes_of
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.factors import factors_of, flat_product, multiply
-from deg.compiler.schedules.parts.in_place import Hazard, overwritten_reads
+from deg.compiler.schedules.parts.in_place import states_in_place
 from deg.compiler.schedules.parts.places import Place, Scope, extent_of
-from deg.compiler.schedules.parts.states import Carried, Families, Unfit, slots_of, state_loads
+from deg.compiler.schedules.parts.states import Carried, Families, Unfit
 from deg.compiler.schedules.parts.step_order import in_order
 from deg.compiler.schedules.parts.steps import steps_of
 from deg.compiler.schedules.tiles import ScanShape, ScanTile
@@ -23,14 +23,12 @@ _LONGEST_INNER = 1024
 
 def schedule(body: Sequence[Statement], context: Context) -> list[Step]:
     """`body` runs from the first statement that touches a state to the last."""
-    if not any(store.tensor.role == "state" for store in stores_in(body)):
-        raise Unfit("it carries no state")
     families = Families(list(stores_in(body)))
     length, columns = (static(extent_of(families.domain(root))) for root in (families.inner, families.column))
     if not length or length > _LONGEST_INNER:
         raise Unfit(f"the axis that is summed over is dynamic, or longer than {_LONGEST_INNER}")
     earlier, body = in_order(body, context)
-    in_place, choices = _check_in_place(body, context), []
+    in_place, choices = states_in_place(body, context.program), []
     for tile in context.tiler.scan(ScanShape(length, columns, families.inner_last)):
         kernel = _kernel(body, families, length, tile, in_place, context)
         choices.append((const(True) if tile.most_groups is None else kernel.groups <= tile.most_groups, [kernel]))
@@ -86,38 +84,3 @@ def _factored(code: Emitter, value: Expr, scope: Scope, inner: Axis) -> Expr | N
         if len(along) == 1 and len(axes_of(*found)) == 2:
             return along[0] * multiply(one for one in found if one is not along[0])
     return None
-
-
-def _own_places(subscripts: Sequence[Expr], store: Store, context: Context) -> tuple[Expr, ...]:
-    """With `b` for each `slot[b]` that is distinct."""
-    return tuple(one for at in subscripts for one in context.program.told_apart(at, store.domain) or [at])
-
-
-def _slots(subscripts: Sequence[Expr]) -> list[list[Tensor]]:
-    return [[load.attr for load in loads_in([one])] for one in subscripts]
-
-
-def _check_in_place(body: Sequence[Statement], context: Context) -> set[Tensor]:
-    """A tensor may be read into the state before the loop, and stored from the same elements after it."""
-    stores = list(stores_in(body))
-    outputs = [one.tensor for one in stores if one.tensor.role != "state"]
-    if len(set(outputs)) < len(outputs):
-        raise Unfit("an output is stored twice")
-    found = set()
-    for writer, load in overwritten_reads(stores):
-        if writer.tensor.role == "state":
-            continue
-        readers = [one for one in stores if load in walk(one.expressions)]
-        written = _own_places(writer.subscripts, writer, context)
-        sources = [one.attr for one in state_loads([writer.value]) if one.args == written]
-        for reader in readers:
-            at = (reader.subscripts[0], *load.args[1:]) if load in context.program.trusted else load.args
-            if written != writer.subscripts:
-                at = _own_places(load.args, reader, context) if _slots(load.args) == _slots(writer.subscripts) else ()
-            direct = reader in body and writer in body and stores.index(reader) < stores.index(writer)
-            same = reader.tensor.role == "state" and at == reader.subscripts and not reader.value.heavy
-            widest = len(at) == max(len(one.tensor.shape) for one in stores if one.tensor.role == "state")
-            if not (direct and same and widest and slots_of(reader.tensor) in map(slots_of, sources)):
-                raise Hazard(writer.tensor)
-        found.add(writer.tensor)
-    return found

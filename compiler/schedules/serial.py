@@ -4,16 +4,18 @@ It is for a loop that the host cannot dispatch step by step, since only the devi
 states that needs no other has a workgroup of its own.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 from deg.compiler.ir import tile
 from deg.compiler.ir.algebra import convert, maximum
 from deg.compiler.ir.expr import BINDERS, Expr, const, node, walk
 from deg.compiler.ir.program import Loop, Statement, Store, loops_in, stores_in
+from deg.compiler.passes.fission import Fission
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.places import Scope, extent_of
-from deg.compiler.schedules.parts.states import Slot, Slots, slots_of, uses_of
+from deg.compiler.schedules.parts.states import Slot, Slots, name_of, slots_of, uses_of
 from deg.compiler.schedules.parts.step_order import determined
 from deg.compiler.schedules.parts.steps import steps_of
 from deg.compiler.schedules.tiles import RowsShape
@@ -25,6 +27,7 @@ Slice = dict[Store, Expr]
 
 
 def schedule(loop: Loop, context: Context) -> tile.Kernel:
+    loop = _in_passes(loop, context)
     stores = list(stores_in(loop.body))
     shape = context.tiler.rows(RowsShape(_WIDTH, False, 4, has_twins=True))
     code, slices = Emitter(context, shape.chains), _slices(loop, context)
@@ -75,10 +78,21 @@ def schedule(loop: Loop, context: Context) -> tile.Kernel:
     return code.kernel("serial", extent_of(outer), shape.threads, [note])
 
 
+def _in_passes(loop: Loop, context: Context) -> Loop:
+    """With each reduction that would be computed many times over stored first."""
+    body: list[Statement] = []
+    for one in loop.body:
+        if isinstance(one, Loop):
+            body.append(_in_passes(one, context))
+        else:
+            body += [store for made in Fission(context).passes(one) for store in made.stores]
+    return dataclasses.replace(loop, body=tuple(body))
+
+
 def _slices(loop: Loop, context: Context) -> list[Slice]:
     stores = list(stores_in(loop.body))
-    states = {slots_of(store.tensor)[0][0] for store in stores if store.tensor.role == "state"}
-    uses = {store: [use for use in uses_of(store) if use[1][0] in states] for store in stores}
+    own = [store.tensor for store in stores if not store.tensor.is_argument]
+    uses = {store: uses_of(store, set(map(name_of, own))) for store in stores}
     joined, ragged = Slots(), {row for one in loops_in([loop]) if one.is_ragged for row in one.rows}
     for found in uses.values():
         joined.join_by_index(found)
@@ -95,10 +109,11 @@ def _slices(loop: Loop, context: Context) -> list[Slice]:
         apart = index in determined(store.subscripts, steps | store.domain, context.program, ragged)
         return index if everywhere and apart and not hidden else None
 
-    if not states:
+    if not (states := [one for one in own if one.role == "state"]):
         shared = [row for row in loop.rows if all(store.domain.get(row) is loop.rows[row] for store in stores)]
+        shared = [] if own else shared
         return [dict.fromkeys(stores, row) for row in shared]
-    widest = max((store.tensor for store in stores if store.tensor.role == "state"), key=lambda one: len(one.shape))
+    widest = max(states, key=lambda one: len(one.shape))
     slices = []
     for slot in slots_of(widest):
         found = {store: index for store in stores if (index := index_in(store, joined.root(slot)))}

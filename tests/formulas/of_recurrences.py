@@ -35,6 +35,9 @@ def fork_delta_rule(a):
     return {"o": torch.stack(outputs, 1), "store": state}
 
 
+chunk_delta_rule = fork_delta_rule
+
+
 def selective_scan(a):
     decays = torch.einsum("bld,dn->lbdn", a.dt, a.a).exp()
     states = [a.h0]

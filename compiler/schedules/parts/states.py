@@ -4,16 +4,16 @@ Axes of the states that an index joins form a *family*. The family that is summe
 the tile. The last of the others runs along the tile's columns, and each of the rest has workgroups of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from deg.compiler.ir.algebra import all_of, ceil_div, equal
-from deg.compiler.ir.expr import Expr, const, index
+from deg.compiler.ir.expr import BINDERS, Expr, const, index, walk
 from deg.compiler.ir.program import Domain, Loop, Store, Tensor, loads_in, stores_in
 from deg.compiler.ir.tile import Axis, Comment, axes_of
 from deg.compiler.schedules.parts.emit import Emitter
 from deg.compiler.schedules.parts.places import Scope, extent_of
 
-_CROSSES = "one element of the state needs others along the same axis"
+CROSSES = "one element of the state needs others along the same axis"
 
 Slot = tuple[str, int]
 """An axis of a state, whatever its version."""
@@ -23,19 +23,24 @@ class Unfit(Exception):
     """The recurrence cannot stay in one workgroup's registers. The message says why."""
 
 
+def name_of(tensor: Tensor) -> str:
+    """For a state, whatever its version."""
+    return tensor.name.rsplit(".", 1)[0] if tensor.role == "state" else tensor.name
+
+
 def slots_of(tensor: Tensor) -> list[Slot]:
-    return [(tensor.name.rsplit(".", 1)[0], axis) for axis in range(len(tensor.shape))]
+    return [(name_of(tensor), axis) for axis in range(len(tensor.shape))]
 
 
 def state_loads(roots: Sequence[Expr]) -> list[Expr]:
     return [load for load in loads_in(roots) if load.attr.role == "state"]
 
 
-def uses_of(store: Store) -> list[tuple[Expr, Slot, Expr]]:
-    """Each subscript of a state in this store, with its slot and extent."""
-    accesses = [(load.attr, load.args) for load in state_loads(store.expressions)]
-    accesses += [(store.tensor, store.subscripts)] * (store.tensor.role == "state")
-    return [use for tensor, at in accesses for use in zip(at, slots_of(tensor), tensor.shape, strict=True)]
+def uses_of(store: Store, names: Container[str]) -> list[tuple[Expr, Slot, Expr]]:
+    """Each subscript in this store of a tensor with one of these names, with its slot and extent."""
+    accesses = [*((load.attr, load.args) for load in loads_in(store.expressions)), (store.tensor, store.subscripts)]
+    wanted = [(tensor, at) for tensor, at in accesses if name_of(tensor) in names]
+    return [use for tensor, at in wanted for use in zip(at, slots_of(tensor), tensor.shape, strict=True)]
 
 
 class Slots:
@@ -58,8 +63,12 @@ class Slots:
 class Families(Slots):
     """The families of a recurrence in which at most one is summed over."""
 
-    def __init__(self, stores: Sequence[Store]) -> None:
+    def __init__(self, stores: Sequence[Store], wants_inner: bool = False) -> None:
+        """With `wants_inner`, the last axis but one is the inner family if none is summed over."""
         super().__init__()
+        if not (states := [store.tensor for store in stores if store.tensor.role == "state"]):
+            raise Unfit("it carries no state")
+        self.states = set(map(name_of, states))
         self.extents: dict[Slot, Expr] = {}
         self.names: dict[Slot, str] = {}
         summed = {slot for store in stores for slot in self.join(store)}
@@ -67,9 +76,8 @@ class Families(Slots):
             raise Unfit("states of different extents share an index")
         if len(inner := {self.root(slot) for slot in summed}) > 1:
             raise Unfit("more than one axis of the state is summed over")
-        self.inner = next(iter(inner), None)
-        states = [store.tensor for store in stores if store.tensor.role == "state"]
         widest = [self.root(slot) for slot in slots_of(max(states, key=lambda state: len(state.shape)))]
+        self.inner = next(iter(inner), widest[-2] if wants_inner and len(widest) > 1 else None)
         self.inner_last = widest[-1] == self.inner
         self.column = next((root for root in reversed(widest) if root != self.inner), None)
         roots = dict.fromkeys([*widest, *map(self.root, self.extents)])
@@ -81,7 +89,7 @@ class Families(Slots):
 
     def join(self, store: Store) -> list[Slot]:
         """Joins the slots that share an index in a store. Gives those that it sums over."""
-        if not (uses := uses_of(store)):
+        if not (uses := uses_of(store, self.states)):
             raise Unfit(f"`{store.tensor.name}` is stored among the steps and does not use the state")
         self.join_by_index(uses)
         for subscript, slot, extent in uses:
@@ -92,7 +100,11 @@ class Families(Slots):
             self.extents[slot] = extent
             if "." not in subscript.attr:
                 self.names.setdefault(slot, subscript.attr)
-        return [slot for subscript, slot, _ in uses if subscript not in store.domain]
+        # A definition's own index may have the name of one of the store's.
+        binders = [one for one in walk(store.expressions) if one.op in BINDERS and one.attr[1] in store.domain]
+        reads = [(one.attr[1], load) for one in binders for load in state_loads(one.args[2:])]
+        hidden = [slots_of(load.attr)[load.args.index(bound)] for bound, load in reads if bound in load.args]
+        return [slot for subscript, slot, _ in uses if subscript not in store.domain or slot in hidden]
 
     def index_of(self, slot: Slot) -> Expr:
         return self.indices[self.root(slot)]
@@ -121,9 +133,10 @@ class Carried:
 
         Where a store lacks a family, every workgroup along it has the same value, and the first writes it.
         """
-        families = {one: self.families.index_of(slot) for one, slot, _ in uses_of(store) if one in store.domain}
+        uses = uses_of(store, self.families.states)
+        families = {one: self.families.index_of(slot) for one, slot, _ in uses if one in store.domain}
         if len(present := set(families.values())) < len(families):
-            raise Unfit(_CROSSES)
+            raise Unfit(CROSSES)
         leads = all_of(lead for family, lead in self.leads.items() if family not in present)
         return {one: self.places[family] for one, family in families.items()}, leads
 
@@ -134,11 +147,11 @@ class Carried:
         return {row: place for row, found in places.items() if len(found) == 1 and (place := found.pop())}
 
     def read(self, load: Expr, scope: Scope) -> Expr:
-        pairs = zip(load.args, slots_of(load.attr), strict=True)
-        if any(scope[one].value is not self.places[self.families.index_of(slot)].value for one, slot in pairs):
-            raise Unfit(_CROSSES)
         if load.attr not in self.registers:
             raise Unfit("its state comes from an earlier pass")
+        pairs = zip(load.args, slots_of(load.attr), strict=True)
+        if any(scope[one].value is not self.places[self.families.index_of(slot)].value for one, slot in pairs):
+            raise Unfit(CROSSES)
         return self.registers[load.attr]
 
     def update(self, store: Store, scope: Scope) -> None:
@@ -148,4 +161,4 @@ class Carried:
             self.code.set(self.registers[store.tensor], value)
         else:
             axes = axes_of(*(scope[one].value for one in store.domain))
-            self.registers[store.tensor] = self.code.variable(store.tensor.name.rsplit(".", 1)[0], value, axes)
+            self.registers[store.tensor] = self.code.variable(name_of(store.tensor), value, axes)

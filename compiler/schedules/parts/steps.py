@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from deg.compiler.ir.algebra import maximum, minimum, replace, select
-from deg.compiler.ir.bounds import capacity
+from deg.compiler.ir.bounds import capacity, most_terms
 from deg.compiler.ir.expr import Expr, const, node
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Loop, Statement, expressions_of, map_body, stores_in
@@ -13,6 +13,8 @@ from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Comment, Prefetch, axes_of
 from deg.compiler.schedules.parts.emit import Emitter
 from deg.compiler.schedules.parts.places import Place, Scope, ranges_of, valid_in
+
+_LOOSE = 2**15  # a constant bound on a loop's length above this comes from a type, and not from the spec
 
 
 def likely_steps(loop: Loop, outer: Scope | None = None) -> Expr | None:
@@ -45,3 +47,12 @@ def steps_of(
         span, most = likely_steps(loop, scope), const(LARGEST_SIZE)
     with code.loop(loop.index.attr, 0, count, span=span, prefetch=prefetch) as step:
         yield body, {loop.index: Place(step, const(True), const(0), most)}
+
+
+def host_count(loop: Loop) -> Expr | None:
+    """Enough steps for every row. Where offsets share one axis out among the rows, its length would be far too many."""
+    if not loop.is_ragged:
+        return loop.extent
+    ranges = ranges_of(loop.rows)
+    count = most_terms(loop.first, loop.first + loop.extent, ranges) or most_terms(const(0), loop.extent, ranges)
+    return count if count and count.low <= _LOOSE and not loop.offsets_row else None

@@ -12,6 +12,7 @@ import numpy as np
 from deg.commands.common import formats_in
 from deg.compiler.binding import packing
 from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES, OPEN_TYPES, VARIABLE_TYPES
+from deg.compiler.errors import ArgumentError, UnsupportedError
 from deg.compiler.formats.format import Format
 from deg.compiler.front.cases import packable, packings_of, ragged, scalar_values, unbound_types, variant_of
 from deg.compiler.front.elaborate import elaborate
@@ -107,7 +108,12 @@ def from_cases(spec: Spec, settings: Settings, target: Target, specialised: bool
 
 def _orders_by_option(spec: Spec, variant: Variant, optional: frozenset[str]) -> bool:
     """Whether an optional tensor feeds a `cutoff` or an `argsort`, whose passes a call without it would not need."""
-    parts = walk(expressions_of(stores_in(elaborate(spec, variant).body))) if optional else ()
+    if not (optional and any(word in spec.source.text for word in ("cutoff", "argsort"))):
+        return False
+    try:
+        parts = walk(expressions_of(stores_in(elaborate(spec, dataclasses.replace(variant, packed=())).body)))
+    except (ArgumentError, UnsupportedError):  # building the variant will say why
+        return False
     return any(load.attr.name in optional for load in loads_in(one for one in parts if one.op == "terms"))
 
 

@@ -1,64 +1,27 @@
-"""A Llama checkpoint as Hugging Face stores it: the sizes, the weights and the tokenizer."""
+"""A model as people have it: a GGUF file, a folder, or a name on Hugging Face. Opening one reads no weights."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
-import ml_dtypes  # noqa: F401  It teaches NumPy the type bfloat16, in which the weights are stored.
-import numpy as np
-from huggingface_hub import snapshot_download
-from jinja2.sandbox import SandboxedEnvironment
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+import jinja2.ext
+from config import Config
+from folder import Folder
+from gguf_file import GgufFile
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
+from weights import Stored
 
 import deg
 
+__all__ = ["DEFAULT_MODEL", "Checkpoint", "Config", "plain_errors"]
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-SUPPORTED = {
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_type": "default",
-}
-
-
-@dataclass(frozen=True)
-class Config:
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    positions: int
-    eps: float
-    rope_theta: float
-    stop_tokens: tuple[int, ...]
-
-    @staticmethod
-    def of(fields: dict[str, Any]) -> "Config":
-        """From the contents of config.json."""
-        rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-        fields = fields | rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-        for name, wanted in SUPPORTED.items():
-            if fields.get(name, wanted) != wanted:
-                raise ValueError(f"this example needs a model whose {name} is {wanted!r}, not {fields[name]!r}")
-        heads, stops = fields["num_attention_heads"], fields.get("eos_token_id")
-        return Config(
-            layers=fields["num_hidden_layers"],
-            heads=heads,
-            kv_heads=fields.get("num_key_value_heads") or heads,
-            head_size=fields.get("head_dim") or fields["hidden_size"] // heads,
-            positions=fields["max_position_embeddings"],
-            eps=fields["rms_norm_eps"],
-            rope_theta=fields.get("rope_theta", 10000.0),
-            stop_tokens=tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,),
-        )
 
 
 @contextmanager
@@ -66,44 +29,82 @@ def plain_errors() -> Iterator[None]:
     """For a command: a bad checkpoint or a missing backend ends it with a message, and no traceback."""
     try:
         yield
-    except KeyError as error:
-        raise click.ClickException(f"the checkpoint has no {error}") from None
-    except (deg.Error, OSError, SafetensorError, ValueError) as error:
+    except (deg.Error, OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{path} has no {error}") from None
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"{path} has a setting of the wrong kind: {error}") from None
+
+
 class Checkpoint:
-    def __init__(self, name_or_folder: str) -> None:
-        self.folder = Path(name_or_folder)
-        if not self.folder.is_dir():
-            self.folder = Path(
-                snapshot_download(name_or_folder, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
-            )
-        self.config = Config.of(json.loads(self._text("config.json")))
-        self.tokenizer = Tokenizer.from_buffer((self.folder / "tokenizer.json").read_bytes())
+    def __init__(self, name: str | Path) -> None:
+        self.path = Path(name)
+        if not self.path.exists() and self.path.suffix != ".gguf" and not self.path.is_absolute():
+            from huggingface_hub import snapshot_download
 
-    def weight_files(self) -> list[Path]:
-        files = sorted(self.folder.glob("model*.safetensors"))
-        if not files:
-            raise FileNotFoundError(f"{self.folder} holds no model.safetensors")
-        return files
+            self.path = Path(snapshot_download(str(name), allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
+        self.folder = self.path if self.path.is_dir() else self.path.parent
+        with _reading(self.path):
+            self.source = Folder(self.path) if self.path.is_dir() else GgufFile(self.path)
+        self.config: Config = self.source.config
+        self.dtype = self.source.dtype
+        """The type of activations that suits it."""
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return {name: weight for file in self.weight_files() for name, weight in load_file(file).items()}
+    def weights(self) -> dict[str, Stored]:
+        return dict(self.source.weights)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        with _reading(self.path):
+            return self.source.tokenizer()
 
     def chat_text(self, message: str) -> str:
         """The message as the user's turn of a chat. A model without a chat template just continues it."""
-        settings = json.loads(self._text("tokenizer_config.json"))
-        separate = (self.folder / "chat_template.jinja").exists()
-        template = self._text("chat_template.jinja") if separate else settings.get("chat_template")
-        if template is None:
+        if self.source.template is None:
             return message
-        messages = [{"role": "user", "content": message}]
-        jinja = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        return jinja.from_string(template).render(settings, messages=messages, add_generation_prompt=True)
+        chat = {"messages": [{"role": "user", "content": message}], "tools": None, "documents": None}
+        try:
+            template = _jinja().from_string(self.source.template)
+            return template.render(self.source.special_texts | chat, add_generation_prompt=True)
+        except Exception as error:  # A template is the checkpoint's own program, and may raise anything.
+            raise ValueError(f"the chat template of {self.path} failed: {error}") from None
 
     def prompt(self, message: str) -> list[int]:
-        return self.tokenizer.encode(self.chat_text(message), add_special_tokens=False).ids
+        """In a folder, a template writes its own BOS. llama.cpp adds one if the file asks and the text has none."""
+        text = self.chat_text(message.encode(errors="replace").decode())
+        bos = self.source.special_texts.get("bos_token", "")
+        begun = self.source.template is not None and (isinstance(self.source, Folder) or text.startswith(bos))
+        return self.tokenizer.encode(text, add_special_tokens=not begun).ids
 
-    def _text(self, name: str) -> str:
-        return (self.folder / name).read_text(encoding="utf-8")
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks an answer for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _jinja() -> ImmutableSandboxedEnvironment:
+    """With what transformers offers a template."""
+
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, **more)
+
+    extensions = [_Generation, jinja2.ext.loopcontrols]
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    jinja.filters["tojson"] = tojson
+    jinja.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return jinja

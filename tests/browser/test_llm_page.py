@@ -1,32 +1,36 @@
-"""examples/llm's page, on a small random model."""
+"""examples/llm's page, on small random models."""
 
+import json
 import shutil
 
 import build_page
+import numpy as np
 import pytest
+import vocabulary
 from checkpoint import DEFAULT_MODEL, Checkpoint
+from model import Forks, Model
 from playwright.sync_api import expect
-from small_llama import greedy, save_small_llama
+from small_llama import SENTENCEPIECE, TEXTS, as_gguf, gguf_vocabulary, greedy, quantised, rewrite, save_small
+
+import deg
 
 PATIENCE = 180_000
-
-TEXTS = [
-    "",
-    "<|im_start|>user\nIt's 2024, and they'll've paid $1,234.50!<|im_end|>\n",
-    "  two  spaces\t\ttabs \n\n\nlines   ",
-    "Größe ½ ٣ 漢字 🐈‍⬛ e\u0301 \u00a0\u0085\ufeff x",
-    "def f(x):\n    return x**2  # <|im_ 3 4",
-]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Its folder, the checkpoint, and transformers' model."""
+    """It serves a llama from a folder, and has the kernels for a quantised qwen3moe with biases."""
     folder = tmp_path_factory.mktemp("llm")
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    theirs = save_small_llama(folder / "small", num_hidden_layers=2, **sizes)
-    build_page.main(["--model", str(folder / "small"), "-o", str(folder / "site")], standalone_mode=False)
-    return folder / "site", Checkpoint(str(folder / "small")), theirs
+    theirs = save_small(folder / "llama", "llama", max_position_embeddings=20000)
+    save_small(folder / "moe", "qwen3moe", attention_bias=True)
+    quantised(as_gguf(folder / "moe"), folder / "own.gguf")
+    flags = ["--model", folder / "llama", "--also", folder / "own.gguf", "-o", folder / "site"]
+    build_page.main(list(map(str, flags)), standalone_mode=False)
+    return folder, theirs
+
+
+def wait_for(page, text):
+    expect(page.locator("#status")).to_contain_text(text, timeout=PATIENCE)
 
 
 def generate(page, **fields):
@@ -37,38 +41,113 @@ def generate(page, **fields):
     return page.locator("#answers p").all_text_contents()
 
 
-def test_the_forks_stream_the_tokens_of_transformers(page, serve, site):
-    folder, checkpoint, theirs = site
-    page.goto(serve(folder) + "/")
-    want = checkpoint.tokenizer.decode(greedy(theirs, checkpoint.prompt("a grey cat"), 6))
-    assert len(want) >= 6
-    assert generate(page, message="a grey cat", forks=2, tokens=6, temperature=0) == [want] * 2
-    expect(page.locator("#status")).to_contain_text("12 tokens")
-    assert page.evaluate("progress.position") == 1
-    assert len(set(generate(page, forks=8, temperature=2))) > 1
-    generate(page, tokens=100)
-    expect(page.locator("#status")).to_contain_text("64 positions")
+def shown(checkpoint, tokens):
+    """The page holds back a last character that is not whole."""
+    return checkpoint.tokenizer.decode(tokens).rstrip("\ufffd")
 
 
-def test_a_cut_download_is_an_error(page, serve, site, tmp_path):
-    folder = shutil.copytree(site[0], tmp_path / "site")
-    (folder / "model.safetensors").write_bytes(b"cut")
+def test_the_forks_stream_the_tokens_of_transformers_and_stop_ends_a_long_prompt(page, serve, site):
+    folder, theirs = site
+    checkpoint, message = Checkpoint(folder / "llama"), "Größe 12, " * 6
+    assert len(checkpoint.prompt(message)) > 70
+    page.goto(serve(folder / "site") + "/")
+    want = shown(checkpoint, greedy(theirs, checkpoint.prompt(message), 6))
+    answers = generate(page, message=message, forks=2, tokens=6, temperature=0)
+    assert len(want) >= 4 and [answer.rstrip("\ufffd") for answer in answers] == [want] * 2
+    wait_for(page, "12 tokens")
+    assert generate(page, temperature=2, topK=1) == answers
+    assert len(set(generate(page, message="a", forks=8, topK=0))) > 1
+
+    page.evaluate("""() => {
+        const create = GPUDevice.prototype.createBuffer;
+        window.made = 0;
+        GPUDevice.prototype.createBuffer = function (how) { made += how.size; return create.call(this, how); };
+    }""")
+    page.fill("#message", "1" * 16000)
+    page.click("#go")
+    wait_for(page, "tokens: 1%")
+    page.click("#stop")
+    wait_for(page, "Stopped")
+    cache_bytes = 16000 * 2 * 2 * 64 * 4
+    assert cache_bytes < page.evaluate("made") < 3 * cache_bytes
+    generate(page, message="1" * 20000)
+    wait_for(page, "20000 positions")
+
+
+def test_a_file_from_disk_runs_and_both_models_are_cached(page, serve, site, tmp_path):
+    folder, fetched = site[0], []
+    page.on("request", lambda request: request.url.endswith(".gguf") and fetched.append(request.url))
+    page.goto(serve(folder / "site") + "/")
+    wait_for(page, "Ready")
+    page.set_input_files("#file", folder / "own.gguf")
+    expect(page.locator("#name")).to_contain_text("own.gguf", timeout=PATIENCE)
+    wait_for(page, "Ready")
+    page.reload()
+    own = Checkpoint(folder / "own.gguf")
+    model = Model(deg.device("reference"), own.config, own.weights(), "f32")
+    want = shown(own, [token for [token] in Forks(model, own.prompt("a cat"), [0], 0, 6)])
+    [answer] = generate(page, message="a cat", forks=1, tokens=6, temperature=0)
+    assert len(want) >= 4 and answer.rstrip("\ufffd") == want
+
+    (tmp_path / "cut.gguf").write_bytes(own.path.read_bytes()[:-99])
+    for path, message in [
+        (tmp_path / "cut.gguf", "cut.gguf is cut short"),
+        (folder / "site" / "page.js", "page.js is not a GGUF file"),
+        (rewrite(folder / "moe.gguf", tmp_path / "a.gguf", {"general.architecture": "<b>"}), "architecture is <b>"),
+        (quantised(folder / "moe.gguf", tmp_path / "b.gguf", {"ffn_up_exps": "q5_0"}), "without the kernels"),
+    ]:
+        page.set_input_files("#file", path)
+        wait_for(page, message)
+    page.click("#forget")
+    wait_for(page, "Ready")
+    expect(page.locator("#name")).to_have_text("llama on deg")
+    assert len(fetched) == 1
+
+
+@pytest.mark.parametrize(("data", "message"), [(b"cut", "has 3 bytes"), (None, "could not be fetched: HTTP 404")])
+def test_a_cut_or_missing_download_is_an_error(page, serve, site, tmp_path, data, message):
+    folder = shutil.copytree(site[0] / "site", tmp_path / "site")
+    (folder / "model.gguf").write_bytes(data) if data else (folder / "model.gguf").unlink()
     page.goto(serve(folder) + "/")
-    expect(page.locator("#status")).to_contain_text("model.safetensors has 3 bytes", timeout=PATIENCE)
+    wait_for(page, f"model.gguf {message}")
     expect(page.locator("#go")).to_be_disabled()
+    expect(page.locator("#progress")).to_be_hidden()
 
 
-def test_the_tokenizer_agrees_with_smollm2s(page, serve, site):
-    real = Checkpoint(DEFAULT_MODEL)
-    shutil.copyfile(real.folder / "tokenizer.json", site[0] / "real.json")
-    page.goto(serve(site[0]) + "/model.json")
-    found = page.evaluate(
-        """async (texts) => {
-            const { Tokenizer } = await import("./tokenizer.js");
-            const tokenizer = new Tokenizer(await (await fetch("real.json")).json());
-            return texts.map((text) => tokenizer.encode(text)).map((ids) => [ids, tokenizer.decode(ids)]);
-        }""",
-        TEXTS,
-    )
-    want = [real.tokenizer.encode(text).ids for text in TEXTS]
-    assert found == [[ids, real.tokenizer.decode(ids)] for ids in want]
+def test_other_formats_can_be_built_for(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(build_page, "FORMATS", ("q4_0", "q8_0"))
+    calls = {}
+    other = Checkpoint(quantised(as_gguf(site[0] / "llama"), tmp_path / "a.gguf", {"attn_q": "q4_0", "attn_k": "q4_0"}))
+    own = Checkpoint(site[0] / "llama.gguf")
+    for name, models in {"built": build_page.other_formats(own), "used": [(other.config, other.weights())]}.items():
+        with deg.trace(tmp_path / name):
+            for config, weights in models:
+                build_page.trace(config, weights, "f16")
+        calls[name] = {json.dumps(call) for call in json.loads((tmp_path / name).read_text())["calls"]}
+    assert calls["used"] < calls["built"]
+
+
+def test_the_tokenizer_agrees_with_pythons_and_takes_linear_time(page, serve, site):
+    real = gguf_vocabulary(Checkpoint(DEFAULT_MODEL).tokenizer, "smollm")
+    (site[0] / "site" / "real.json").write_text(json.dumps(real))
+    page.goto(serve(site[0] / "site") + "/model.json")
+    texts = [*TEXTS, "".join(np.random.default_rng(0).choice(list("abcet"), 3000))]
+    for fields in [*({"pre": pre} for pre in ("smollm", "llama-bpe", "qwen2", "tekken")), SENTENCEPIECE]:
+        found, growth = page.evaluate(
+            """async ([fields, texts]) => {
+                const { Tokenizer } = await import("./tokenizer.js");
+                const get = async (url) => (await fetch(url)).json();
+                const [real, site] = [await get("real.json"), await get("model.json")];
+                const tokenizer = new Tokenizer({ ...real, ...fields }, site);
+                const found = texts.map((text) => tokenizer.encode(text)).map((ids) => [ids, tokenizer.decode(ids)]);
+                const { rank } = tokenizer;
+                let count = 0;
+                tokenizer.rank = (...pair) => (count++, rank(...pair));
+                tokenizer.encode(texts.at(-1));
+                return [found, count / texts.at(-1).length];
+            }""",
+            [fields, texts],
+        )
+        theirs = vocabulary.tokenizer_of(real | fields)
+        assert found == [[ids, theirs.decode(ids)] for ids in (theirs.encode(text).ids for text in texts)]
+        assert 0.9 < growth < 3

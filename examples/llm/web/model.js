@@ -1,103 +1,162 @@
-// The model of model.py, on deg's browser module. JavaScript frees no GPU memory by itself, so each call lists its own.
+// The model of layers.py and network.py, on deg's browser module, with the sums that suit few rows.
+
+import { under } from "./gguf.js";
+
+const ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe"];
+const PAGE = 16;
+const CHUNK = 64; // tokens of a prompt at a time, which bounds the activations and the wait for Stop
+
+export function configOf(fields) {
+  const architecture = fields.get("general.architecture");
+  if (!ARCHITECTURES.includes(architecture)) {
+    throw new Error(`This page runs ${ARCHITECTURES.join(", ")}, and the file's architecture is ${architecture}.`);
+  }
+  const sizes = under(`${architecture}.`, fields);
+  const scaling = sizes["rope.scaling.type"] ?? "linear";
+  if (!["none", "linear"].includes(scaling)) throw new Error(`This page cannot scale positions by ${scaling}.`);
+  const heads = sizes["attention.head_count"];
+  const headSize = sizes["attention.key_length"] ?? sizes.embedding_length / heads;
+  return {
+    heads,
+    headSize,
+    layers: sizes.block_count,
+    width: sizes.embedding_length,
+    kvHeads: sizes["attention.head_count_kv"] ?? heads,
+    pairs: (sizes["rope.dimension_count"] ?? headSize) / 2,
+    positions: sizes.context_length,
+    eps: sizes["attention.layer_norm_rms_epsilon"],
+    theta: sizes["rope.freq_base"] ?? 10000,
+    slowing: (scaling === "linear" && (sizes["rope.scaling.factor"] ?? sizes["rope.scale_linear"])) || 1,
+    interleaved: architecture === "llama",
+    expertsUsed: sizes.expert_used_count,
+  };
+}
 
 export class Model {
-  /** `weights` maps each name to its `{ shape, bytes }`, which are of type `dtype`. */
-  constructor(deg, config, weights, dtype) {
-    Object.assign(this, { deg, config, dtype });
-
-    function upload(...names) {
-      const parts = names.map((name) => weights.get(`${name}.weight`));
-      const rows = parts.reduce((total, part) => total + part.shape[0], 0);
-      const tensor = deg.zeros([rows, ...parts[0].shape.slice(1)], dtype);
-      let row = 0;
-      for (const { shape, bytes } of parts) {
-        tensor.slice([row, (row += shape[0])]).write(new DataView(bytes.buffer, bytes.byteOffset, bytes.length));
-      }
-      return tensor;
+  static async load(deg, config, weights) {
+    const model = Object.assign(new Model(), { deg, config, dtype: weights.dtype, layers: [], norms: [] });
+    model.table = await weights.matrix("token_embd");
+    model.head = weights.has("output.weight") ? await weights.matrix("output") : model.table;
+    for (let number = 0; number < config.layers; number++) {
+      const at = (name) => `blk.${number}.${name}`;
+      const sparse = weights.has(at("ffn_gate_inp.weight"));
+      const mlp = (part) => weights.matrix(at(`ffn_${part}${sparse ? "_exps" : ""}`));
+      const headNorms = weights.has(at("attn_q_norm.weight")) ? await weights.norm(at("attn_q_norm"), at("attn_k_norm")) : undefined;
+      model.norms.push(await weights.norm(at("attn_norm")), await weights.norm(at("ffn_norm")));
+      model.layers.push({
+        qkv: await weights.linear(at("attn_q"), at("attn_k"), at("attn_v")),
+        headNorms: headNorms?.reshape([2, -1]),
+        output: await weights.linear(at("attn_output")),
+        router: sparse && (await weights.matrix(at("ffn_gate_inp"))),
+        gate: await mlp("gate"),
+        up: await mlp("up"),
+        down: await mlp("down"),
+      });
     }
-
-    const names = Array.from({ length: config.layers }, (_, number) => `model.layers.${number}`);
-    const norms = [...names.map((name) => upload(`${name}.input_layernorm`)), upload("model.norm")];
-    this.firstNorm = norms[0];
-    this.layers = names.map((name, number) => ({
-      qkv: upload(...["q", "k", "v"].map((part) => `${name}.self_attn.${part}_proj`)),
-      output: upload(`${name}.self_attn.o_proj`),
-      mlpNorm: upload(`${name}.post_attention_layernorm`),
-      gate: upload(`${name}.mlp.gate_proj`),
-      up: upload(`${name}.mlp.up_proj`),
-      down: upload(`${name}.mlp.down_proj`),
-      nextNorm: norms[number + 1],
-    }));
-    this.table = upload("model.embed_tokens");
-    this.head = weights.has("lm_head.weight") ? upload("lm_head") : this.table;
-    const half = config.head_size / 2;
-    const angles = Float64Array.from(
-      { length: config.positions * half },
-      (_, at) => Math.floor(at / half) * config.rope_theta ** (-(at % half) / half),
-    );
-    [this.cosines, this.sines] = [Math.cos, Math.sin].map((of) => deg.tensor(angles.map(of), [config.positions, half], "f32"));
+    model.norms.push(await weights.norm("output_norm"));
+    const factors = weights.has("rope_freqs.weight") ? await weights.numbers("rope_freqs.weight") : [];
+    const { pairs, theta, slowing } = config;
+    model.frequencies = Array.from({ length: pairs }, (_, n) => theta ** (-n / pairs) / (factors[n] ?? 1) / slowing);
+    weights.refuseUnread();
+    return model;
   }
 
-  /** Reads the prompt once, calls `onRead`, and then yields each step's tokens: one for each seed. */
-  async *generate(prompt, { seeds, temperature, steps, onRead }) {
+  /** Records a step and drops it. That throws if the site lacks one of this model's kernels. */
+  check() {
+    this.deg.scope(() => this.#record(this.#memory(1, 1, 0), [0], { seeds: [0], temperature: 0 }).graph.free());
+  }
+
+  /** Reads the prompt once, telling `onRead` the share that is done, and then yields each step's tokens: one a seed. */
+  async *generate(prompt, { steps, onRead, signal, ...sampling }) {
     const { deg, config } = this;
-    const [rows, cached] = [seeds.length, prompt.length - 1];
-    if (cached < 0 || cached + steps > config.positions) {
+    const [rows, last] = [sampling.seeds.length, prompt.length - 1];
+    if (last < 0 || last + steps > config.positions) {
       throw new Error(`The prompt and ${steps} more tokens should fill from 1 to ${config.positions} positions.`);
     }
-    const owned = [];
-    const own = (thing) => (owned.push(thing), thing);
-    const forEachFork = (value, dtype) => own(deg.tensor(Array(rows).fill(value), [rows], dtype));
+    // The forks share the prompt's whole pages, and each reads the rest into its own.
+    const shared = last - (last % PAGE);
+    const memory = deg.scope(() => this.#memory(rows, last + steps, shared / PAGE));
+    const unread = prompt.slice(0, last).flatMap((token, pos) => Array.from({ length: pos < shared ? 1 : rows }, (_, row) => [token, row, pos]));
+    let step = {};
     try {
-      const prefix = this.#newCache(own, 1, cached);
-      const zero = own(deg.zeros([1], "i32"));
-      const earlier = own(deg.tensor(prompt.slice(0, -1), [1, cached], "i32"));
-      this.#forward(own, earlier, prefix, zero, this.#newCache(own, 1, 0), zero, false);
-
-      const cache = this.#newCache(own, rows, steps);
-      const [tokens, position, before] = [prompt.at(-1), 0, cached].map((value) => forEachFork(value, "i32"));
-      const [temperatures, rowSeeds] = [forEachFork(temperature, "f32"), own(deg.tensor(seeds, [rows], "i32"))];
-      const step = own(
-        deg.record(() => {
-          const x = this.#forward(own, tokens.reshape([rows, 1]), cache, position, prefix, before, true);
-          deg.ops.sample(own(deg.ops.score_tokens(x, this.head)), temperatures, rowSeeds, position, { token: tokens });
-          deg.ops.advance(position);
-        }),
-      );
-      await Promise.all([step.ready(), deg.synchronize()]);
-      onRead?.();
-      for (let done = 0; done < steps; done++) {
-        step.replay();
-        yield await tokens.read();
+      for (let first = 0; first < unread.length && !signal?.aborted; first += CHUNK) {
+        const chunk = unread.slice(first, first + CHUNK);
+        const column = (place) => deg.tensor(chunk.map((entry) => entry[place]), [chunk.length], "i32");
+        deg.scope(() => void this.#forward(memory, column(0), column(1), column(2)));
+        await deg.synchronize();
+        onRead?.((first + chunk.length) / unread.length);
+      }
+      if (signal?.aborted) return;
+      step = deg.scope(() => this.#record(memory, prompt, sampling));
+      await step.graph.ready();
+      onRead?.(1);
+      for (let done = 0; done < steps && !signal?.aborted; done++) {
+        step.graph.replay();
+        yield await step.token.read();
       }
     } finally {
-      for (const thing of owned) thing.free();
+      for (const thing of [...Object.values(step), ...Object.values(memory).flat()]) thing.free();
+      deg.trim();
     }
   }
 
-  #newCache(own, rows, slots) {
-    const shape = [rows, this.config.kv_heads, slots, this.config.head_size];
-    return this.layers.map(() => [0, 1].map(() => own(this.deg.zeros(shape, this.dtype))));
+  #memory(rows, context, shared) {
+    const { deg, frequencies } = this;
+    const { kvHeads, headSize, pairs, interleaved } = this.config;
+    const slots = Math.ceil(context / PAGE);
+    const page = (row, slot) => (slot < shared ? slot : slot + row * (slots - shared));
+    const turn = (pos, at) => (at < pairs ? Math.cos : Math.sin)(pos * frequencies[at % pairs]);
+    const grid = (height, width, value) => Float64Array.from({ length: height * width }, (_, at) => value(Math.floor(at / width), at % width));
+    return {
+      caches: this.layers.map(() => deg.zeros([2, page(rows - 1, slots - 1) + 1, PAGE, kvHeads, headSize], this.dtype)),
+      table: deg.tensor(grid(rows, slots, page), [rows, slots], "i32"),
+      turns: deg.tensor(grid(context, 2 * pairs, turn), [context, 2, ...(interleaved ? [pairs, 1] : [1, pairs])], "f32"),
+    };
   }
 
-  #forward(own, tokens, cache, start, prefix, before, decoding) {
-    const { ops } = this.deg;
-    const { heads, kv_heads: kvHeads, head_size: headSize, eps } = this.config;
-    const [linear, swiglu] = decoding ? [ops.linear_small, ops.swiglu_small] : [ops.linear, ops.swiglu];
-    const [rows, length] = tokens.shape;
-    const prefixOffset = own(this.deg.zeros([rows], "i32"));
-    const residual = own(ops.embedding(this.table, tokens));
-    let x = own(ops.rms_norm_llama(residual, this.firstNorm, { eps }));
-    for (const [number, layer] of this.layers.entries()) {
-      const shared = prefix[number].map((half) => half.slice(0));
-      const qkv = own(linear(x, layer.qkv)).reshape([rows, length, heads + 2 * kvHeads, headSize]);
-      const q = own(ops.rotate_and_cache(qkv, this.cosines, this.sines, start, before, ...cache[number]));
-      x = own(ops.fork_attention(q, ...shared, ...cache[number], start, prefixOffset, before));
-      x = own(linear(x.reshape([rows, length, heads * headSize]), layer.output));
-      x = own(ops.add_rms_norm(x, residual, layer.mlpNorm, { eps }));
-      x = own(linear(own(swiglu(x, layer.gate, layer.up)), layer.down));
-      x = own(ops.add_rms_norm(x, residual, layer.nextNorm, { eps }));
+  /** The step leaves its tokens and positions where the next one reads them, so one recording serves for all. */
+  #record(memory, prompt, { seeds, temperature, topK = 0, topP = 1, minP = 0 }) {
+    const { deg } = this;
+    const column = (values, dtype = "i32") => deg.tensor(values, [seeds.length], dtype);
+    const same = (value, dtype) => column(seeds.map(() => value), dtype);
+    const [token, seq, pos, drawn] = [same(prompt.at(-1)), column([...seeds.keys()]), same(prompt.length - 1), same(0)];
+    const graph = deg.record(() => {
+      const logits = deg.ops.logits_small(this.#forward(memory, token, seq, pos), this.head);
+      const limits = { top_k: same(topK), top_p: same(topP, "f32"), min_p: same(minP, "f32") };
+      deg.ops.sample(logits, same(temperature, "f32"), column(seeds), drawn, { ...limits, token });
+      for (const counter of [pos, drawn]) deg.ops.advance(counter);
+    });
+    return { graph, token };
+  }
+
+  #forward({ caches, table, turns }, token, seq, pos) {
+    const { deg, norms } = this;
+    const { ops } = deg;
+    const { width, headSize, eps, expertsUsed } = this.config;
+    const [rows] = token.shape;
+    const x = deg.zeros([rows, width], this.dtype);
+    const [residual] = ops.embed(this.table, token, norms[0], { eps, y: x });
+    const add = (parts, w, share) => void ops.add_and_norm(parts.reshape([rows, -1, width]), residual, w, { share, eps, y: x });
+    for (const [number, { qkv, headNorms: w, output, router, gate, up, down }] of this.layers.entries()) {
+      deg.scope(() => {
+        const [cache, heads] = [caches[number], this.#linear(x, qkv).reshape([rows, -1, headSize])];
+        const q = ops.rotate_and_cache(heads, turns, cache, table, seq, pos, { w, eps: w ? eps : 0 });
+        const o = ops.ragged_attention(q, cache.slice(0), cache.slice(1), table, seq, pos);
+        add(this.#linear(o.reshape([rows, -1]), output), norms[2 * number + 1]);
+        if (!router) return add(ops.linear_small(ops.swiglu_small(x, gate, up), down), norms[2 * number + 2]);
+        const [expert, share] = ops.route(ops.logits_small(x, router), { top: expertsUsed });
+        add(ops.expert_linear(ops.expert_swiglu(x, gate, up, expert), down, expert), norms[2 * number + 2], share);
+      });
     }
     return x;
+  }
+
+  #linear(x, parts) {
+    const { deg } = this;
+    if (parts.length === 1) return deg.ops.linear_small(x, parts[0][0], { bias: parts[0][1] });
+    const y = deg.zeros([x.shape[0], parts.reduce((columns, [w]) => columns + w.shape[0], 0)], this.dtype);
+    let first = 0;
+    for (const [w, bias] of parts) deg.ops.linear_small(x, w, { bias, y: y.slice(null, [first, (first += w.shape[0])]) });
+    return y;
   }
 }

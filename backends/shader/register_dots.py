@@ -7,9 +7,9 @@ from deg.backends.shader.instructions import SharedBarrier
 from deg.backends.shader.options import InRegisters
 from deg.backends.shader.staging import Staged, Staging
 from deg.backends.shader.threads import Threads
-from deg.compiler.ir.algebra import widen
-from deg.compiler.ir.expr import Expr, node, static
-from deg.compiler.ir.tile import Axis, Dot, Instruction, Stage
+from deg.compiler.ir.algebra import apply, widen
+from deg.compiler.ir.expr import Expr, const, node, static
+from deg.compiler.ir.tile import GROUP, Axis, Dot, Instruction, Stage
 
 _PRODUCTS_A_STEP = 128
 
@@ -34,7 +34,8 @@ class RegisterDots:
         products = _PRODUCTS_A_STEP if self.options.unrolled and not self.options.transposed else 1
         wanted = max(1 << max(products // (rows.registers * columns.registers), 1).bit_length() - 1, 4)
         step = min(max(wanted, *(one.per_run for one in (left, right) if one.inner is summed), 1), summed.size)
-        with self.code.loop(summed.name, 0, summed.size, step) as first:
+        end = apply("shr", GROUP, 31) + summed.size if self.options.rolled else const(summed.size)
+        with self.code.loop(summed.name, 0, end, step, const(summed.size)) as first:
             reader = self.staging.reader()
 
             def terms_of(staged: Staged, axis: Axis, register: int) -> list[Expr]:

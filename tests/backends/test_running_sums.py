@@ -71,6 +71,17 @@ def test_what_comes_later_changes_nothing_even_if_it_is_nan(backend):
     assert_same_bits(call(load_text(SPECS).growing, backend, x, x)[:, :259], want[:, :259])
 
 
+@on("reference", "vulkan")
+def test_running_sums_of_running_sums(load, backend):
+    """The ranges' indices come to hide outer ones of the same names."""
+    lines = "".join(f"    a{n + 1}[i] = sum(a{n}[j] for j in range(i + 1))\n" for n in range(8))
+    kernel = load(f"@kernel\ndef k(a0: i32[N], *, y: out(i32[N])):\n{lines}    y[i] = a8[i]").k
+    want = x = ints(1, -2, 0, 3, 1, 1, 0, 2, -1, 4, 2)
+    for _ in range(8):
+        want = want.cumsum()
+    assert (call(kernel, backend, x) == want).all()
+
+
 def test_the_work_for_each_element_does_not_grow_with_the_row():
     plan = plan_for(elaborate(load_text(SPECS).growing.spec, Variant()), HOPPER)
     loops = {}

@@ -17,7 +17,7 @@ from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.ordering import ABSENT
 from deg.compiler.ir.reductions import Reducer, identity
 from deg.compiler.ir.tile import Axis, axes_of
-from deg.compiler.schedules.parts.places import Place, Scope, scope_ranges, valid_in
+from deg.compiler.schedules.parts.places import Place, Scope, entered, scope_ranges, valid_in
 
 ROUNDS = 32
 """The most that a search among integers takes."""
@@ -74,8 +74,7 @@ class _Sweep:
     def term(self, number: Expr) -> list[Expr]:
         bound, inside = self.value.attr[1], number < self.count
         at = self.code.named(bound.attr, self.start + number)
-        scope = {one: self.scope[one] for one in self.scope if one is not bound}
-        scope[bound] = Place(at, all_of([self.usable, inside]), *self.value.args[:2])
+        scope = entered(self.scope, bound, Place(at, all_of([self.usable, inside]), *self.value.args[:2]))
         pairs = zip(self.parts, self.blank, strict=True)
         return [select(inside, self.emit(part, scope), blank) for part, blank in pairs]
 

@@ -33,7 +33,7 @@ from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import Axis, Instruction, Kernel, axes_of, expressions
 from deg.compiler.ir.verify import checked, run_passes
 from deg.compiler.schedules.parts import choosing
-from deg.compiler.schedules.parts.places import Place, Placer, Scope, scope_ranges, valid_in
+from deg.compiler.schedules.parts.places import Place, Placer, Scope, entered, scope_ranges, valid_in
 from deg.compiler.schedules.tiles import Tiler
 from deg.compiler.target import Target
 
@@ -301,7 +301,7 @@ class Emitter(Builder):
         def term(number: Expr, inside: Expr) -> Expr:
             # Each row counts from its own start, so its terms meet the same lanes whatever its neighbours are.
             place = Place(self.named(bound.attr, start + number), all_of([usable, inside]), low, high)
-            found = self.value(body, {one: scope[one] for one in scope if one is not bound} | {bound: place})
+            found = self.value(body, entered(scope, bound, place))
             return zeroed(found, inside) if kind == "sum" else select(inside, found, neutral)
 
         def combine(total: Expr, more: Expr) -> Expr:

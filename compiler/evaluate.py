@@ -288,8 +288,8 @@ class _Machine:
         parts, lengths, axes = self.all_terms(node, node.args[2].args, frame)
         inside = np.arange(max(lengths.max(), 1)) < lengths[..., None]
         if ordering.kind_of(node) == ordering.NTH:
-            return self.shaped(evaluate_orders.nth(*parts, inside=inside), node, frame, axes)
-        return self.shaped(evaluate_orders.cutoff(*parts, inside=inside, dtype=node.dtype), node, frame, axes)
+            return self.shaped(evaluate_orders.nth(inside, *parts), node, frame, axes)
+        return self.shaped(evaluate_orders.cutoff(node.dtype, inside, *parts), node, frame, axes)
 
     def running(self, node: Expr, frame: _Frame) -> _Value:
         """The same as `reduce`, where the results along some axis are the steps of one reduction."""

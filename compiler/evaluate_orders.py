@@ -8,7 +8,7 @@ from deg.compiler.ir.ordering import ABSENT
 from deg.compiler.ir.reductions import identity
 
 
-def nth(position: Any, label: Any, key: Any, inside: Any) -> Any:
+def nth(inside: Any, position: Any, label: Any, key: Any) -> Any:
     label, key = np.broadcast_arrays(np.where(inside, label, ABSENT.attr), key)
     if np.all(position == 0) and not np.any(np.isnan(key) & (label != ABSENT.attr)):
         least = np.where(label == ABSENT.attr, np.nanmax(key, initial=0), key).min(-1, keepdims=True)
@@ -18,7 +18,7 @@ def nth(position: Any, label: Any, key: Any, inside: Any) -> Any:
     return _at(ordered, position, ABSENT.attr)
 
 
-def cutoff(mass: Any, kept: Any, weight: Any, key: Any, inside: Any, dtype: str) -> Any:
+def cutoff(dtype: str, inside: Any, mass: Any, kept: Any, weight: Any, key: Any) -> Any:
     lowest = identity("max", dtype).attr
     key, weight = np.broadcast_arrays(np.where(inside & kept & ~np.isnan(key), key, lowest), weight)
     order = np.argsort(key, kind="stable")[..., ::-1]

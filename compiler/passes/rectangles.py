@@ -53,5 +53,5 @@ def rectangle_of(value: Expr, ranges: Ranges) -> Rectangle | None:
     rows, length = box_of(ordering.own_indices(value), ranges), capacity(value, ranges)
     if rows is None or length is None:
         return None
-    bound = fresh_index(value.attr[1].attr, ranges)
-    return Rectangle(value, rows, bound, maximum(length, 0), length is most_terms(*value.args[:2], ranges))
+    bound, (low, high, _) = fresh_index(value.attr[1].attr, ranges), value.args
+    return Rectangle(value, rows, bound, maximum(length, 0), length is most_terms(low, high, ranges))

@@ -7,7 +7,6 @@ The first pivots let through a few blocks, then eight times as many, and so on. 
 and no lane has more than two, the search ends among those in registers.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
@@ -23,35 +22,29 @@ from deg.compiler.schedules.parts import choosing
 from deg.compiler.schedules.parts.choosing import ROUNDS, Sides, advance
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.places import Place, Scope, extent_of
-from deg.compiler.schedules.tiles import RowsShape
 
 _FIRST_BLOCKS = 32  # where the weights do not say how many terms are needed
 _GROWTH = 8
-_ACROSS = 16  # threads that share a block
-# By the most cores that a device has: the slots, and the width of a row that would get as many threads.
-_FORMS = {8: (16, 512), 32: (32, 2048), math.inf: (64, 4096)}
 
 
 def schedule(stores: Sequence[Store], context: Context) -> Kernel:
     """The stores have one domain."""
-    count, width = next(form for cores, form in _FORMS.items() if context.target.cores <= cores)
-    form = context.tiler.rows(RowsShape(width, True, 4, has_twins=True))
-    code, domain = Emitter(context, form.chains), stores[0].domain
-    within = Axis("within", BLOCK, 2, _ACROSS, BLOCK // _ACROSS)
-    slots = Axis("slot", count, 1, form.threads // _ACROSS, shift=_ACROSS.bit_length() - 1)
+    form, domain = context.tiler.sieve(BLOCK), stores[0].domain
+    code = Emitter(context, chains=1)  # the variant for an aligned length must add in the same order
     scope = code.places.place(domain, code.places.group_digits([const(0)])[0], const(True))
     code.places.counts.append(extent_of(domain))
     tops: dict[tuple[object, ...], tuple[Expr, Expr]] = {}
     for store in stores:
-        code.axes_for = lambda _: [form.lanes]
+        code.axes_for = lambda _: [form.flat]
         code.hoist([store.value.args[2]], [store.value.attr[1]], scope)
         code.axes_for = lambda _: []
-        search = _Search(code, store, scope, slots, within)
+        search = _Search(code, store, scope, form.slots, form.within)
         if (row := (search.maxima.attr, *search.maxima.args[:-1])) not in tops:
             tops[row] = search.tops()
         code.remember(store.value, scope, search.result(*tops[row]))
     code.store(stores, scope)
-    return code.kernel("sieve", extent_of(domain), form.threads, [f"tile: {count} blocks, {form.threads} threads"])
+    note = f"tile: {form.slots.size} blocks of {BLOCK} terms, {form.threads} threads"
+    return code.kernel("sieve", extent_of(domain), form.threads, [note])
 
 
 class _Gathered(NamedTuple):

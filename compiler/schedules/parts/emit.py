@@ -285,7 +285,7 @@ class Emitter(Builder):
         too_wide = self.context.target.is_shader and any(one.dtype == "f64" for one in terms.args)
         axis = None if too_wide else self.free_axis(value, scope)
         if ordering.adds_floats(value):
-            spread = axis and (axis.size, axis.threads, axis.vector)
+            spread = (axis.size, axis.threads, axis.vector) if axis else None
             self.context.folds.append(tile.Fold(bound.attr, spread, 2, self.chains))
         return choosing.choose(self, choosing.Site(value, scope, axis, self.value))
 

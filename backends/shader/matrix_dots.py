@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from deg.backends.shader.instructions import SharedBarrier, ShareFragment, ShareScale
+from deg.backends.shader.instructions import Share, SharedBarrier, ShareFragment, ShareScale
 from deg.backends.shader.options import InFragments, ShaderOptions
 from deg.backends.shader.staging import Staged, Staging
 from deg.backends.shader.threads import Threads
@@ -25,6 +25,13 @@ from deg.compiler.ir.tile import Axis, Block, Body, Defining, Dot, Instruction, 
 @dataclass(frozen=True, eq=False)
 class ZeroFragments(Defining):
     """Declares a total."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoadFragments(Defining):
+    """Declares a total that starts from the threads' values."""
+
+    value: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +56,9 @@ def hold_totals_in_fragments(kernel: Kernel) -> Kernel:
                 unloaded.discard(one.target)
             if isinstance(one, Block):
                 one = dataclasses.replace(one, body=tuple(block(one.body)))
-            yield ZeroFragments(one.target) if isinstance(one, Let) and one.target in totals else one
+            if isinstance(one, Let) and one.target in totals:
+                one = ZeroFragments(one.target) if static(one.value) == 0 else LoadFragments(one.target, one.value)
+            yield one
         unloaded.intersection_update(before)
 
     wanted = isinstance(ShaderOptions.of(kernel).dots, InFragments)
@@ -70,12 +79,11 @@ class MatrixDots:
     def lower(self, one: Instruction) -> None:
         match one:
             case ZeroFragments(total):
-                rows, columns = total.attr.axes
-                counts = rows.size // (self.shape.m * self.down), columns.size // (self.shape.n * self.across)
-                places = itertools.product(range(counts[0]), range(counts[1]))
                 self.fragments[total] = {
-                    at: self.code.variable(total.attr.name, node("zeros", "sums")) for at in places
+                    at: self.code.variable(total.attr.name, node("zeros", "sums")) for at in self.places(total)
                 }
+            case LoadFragments(total, value):
+                self.load(total, value)
             case Stage(_, free, summed):
                 staged = self.staging.keep(one)
                 self.code.add(SharedBarrier())
@@ -88,6 +96,12 @@ class MatrixDots:
                 self.multiply(total, left, right, summed, scale)
             case Unload(total):
                 self.unload(total)
+
+    def places(self, total: Expr) -> Iterator[tuple[int, int]]:
+        """Of one subgroup's fragments."""
+        rows, columns = total.attr.axes
+        counts = rows.size // (self.shape.m * self.down), columns.size // (self.shape.n * self.across)
+        return itertools.product(range(counts[0]), range(counts[1]))
 
     def first_row(self, fragment: int) -> Expr:
         return (self.row + fragment * self.down) * self.shape.m
@@ -125,19 +139,42 @@ class MatrixDots:
             for (row, column), fragment in fragments.items():
                 self.code.set(fragment, node("mma", "sums", (a[row], b[column], fragment)))
 
-    def unload(self, total: Expr) -> None:
-        """Moves a total to the threads' registers, as many rows at a time as workgroup memory holds."""
+    def slabs(self, total: Expr) -> Iterator[tuple[int, Staged]]:
+        """Room in workgroup memory for as many rows of a total at a time as it holds, each with its first row."""
         rows, columns = total.attr.axes
         least = max(self.shape.m * self.down, rows.threads * rows.vector)
         room = max(self.code.shared_size, min(self.room, self.code.shared_base + least * (columns.size // 4 + 1)))
         height = rows.size
         while height > least and self.code.shared_base + height * (columns.size // 4 + 1) > room:
             height //= 2
-        slab = Axis(rows.name, height, rows.order)
-        staged = Staged("f32", slab, columns, 1, spare=self.spare)
-        model, found = node("var", "f32", (), Var(total.attr.name)), {}
+        staged = Staged("f32", Axis(rows.name, height, rows.order), columns, 1, spare=self.spare)
         for top in range(0, rows.size, height):
-            staged = dataclasses.replace(staged, base=self.staging.claim([staged.runs])[0])
+            yield top, dataclasses.replace(staged, base=self.staging.claim([staged.runs])[0])
+
+    def load(self, total: Expr, value: Expr) -> None:
+        """Moves the threads' values into a total's fragments."""
+        (rows, columns), own, self.fragments[total] = total.attr.axes, self.code.own, {}
+        count = min(columns.vector, 4)
+        for top, staged in self.slabs(total):
+            slab = staged.outer
+            for row, first in itertools.product(range(rows.registers), range(0, columns.registers, count)):
+                if top <= row * rows.threads < top + slab.size:
+                    run = [own.at(value, {rows: row, columns: first + place}) for place in range(count)]
+                    offset = staged.offset({slab: own.position(rows, row) - top, columns: own.position(columns, first)})
+                    self.code.add(Share(own.leads([rows, columns]), offset // count, self.code.codec.pack(run)))
+            self.code.add(SharedBarrier())
+            for row, column in self.places(total):
+                if top <= row * self.down * self.shape.m < top + slab.size:
+                    offset = staged.offset({slab: self.first_row(row) - top, columns: self.first_column(column)})
+                    fragment = node("fragment", "sums", (offset // 4, const(staged.row_runs + staged.spare)), False)
+                    self.fragments[total][row, column] = self.code.variable(total.attr.name, fragment)
+
+    def unload(self, total: Expr) -> None:
+        """Moves a total to the threads' registers."""
+        rows, columns = total.attr.axes
+        model, found = node("var", "f32", (), Var(total.attr.name)), {}
+        for top, staged in self.slabs(total):
+            slab, height = staged.outer, staged.outer.size
             for (row, column), fragment in self.fragments[total].items():
                 if top <= row * self.down * self.shape.m < top + height:
                     offset = staged.offset({slab: self.first_row(row) - top, columns: self.first_column(column)})

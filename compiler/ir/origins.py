@@ -19,7 +19,7 @@ def origin_of(low: Expr, batch: frozenset[Expr]) -> Expr:
         # A window that nothing clamps. Unless it moves with the batch or with data, there is one sequence, from 0.
         positions = [term for term in terms(low)[0] if not host.is_host(term)]
         start = const(0) if all(one.op == "index" and one not in batch for one in positions) else low
-    return const(0) if start.op == "const" else start
+    return start
 
 
 def _start(low: Expr, depth: int) -> Expr | None:

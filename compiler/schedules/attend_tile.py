@@ -1,11 +1,13 @@
 """One workgroup's share of an `attend`: its queries, and the keys that they take in."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from deg.compiler.dtypes import I32_MAX, I32_MIN
 from deg.compiler.ir import reductions
-from deg.compiler.ir.algebra import ceil_div, convert, equal, maximum, minimum, select
+from deg.compiler.ir.algebra import bitcast, ceil_div, convert, equal, maximum, minimum, select
 from deg.compiler.ir.bounds import host_limit, never_negative
 from deg.compiler.ir.expr import Expr, const, node, static
 from deg.compiler.ir.facts import LARGEST_SIZE
@@ -15,54 +17,72 @@ from deg.compiler.ir.tile import Axis, If, Prefetch, Stage, axes_of
 from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.parts.emit import Emitter, zeroed
 from deg.compiler.schedules.parts.factors import Product
-from deg.compiler.schedules.parts.places import Place, extent_of, ranges_of
+from deg.compiler.schedules.parts.places import Place, Scope, extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, load_operand, run_products
-from deg.compiler.schedules.parts.rounds import Room, Round, block_start, ends_of, fits, rounds
+from deg.compiler.schedules.parts.rounds import Ends, Room, Round, block_start, rounds
+from deg.compiler.schedules.parts.seams import Piece, Stretch, seams, stretches, through_scalars
 from deg.compiler.schedules.parts.softmax import ABSENT, State
 from deg.compiler.schedules.tiles import AttendTile
 
 
-class Queries:
-    """Places a tile of rows and columns. Each value of the indices in `own`, and each slot, has workgroups of its own.
+def strips_of(attention: Attention, columns: Axis) -> Expr:
+    """The workgroups that share out a row's columns."""
+    return maximum(ceil_div(extent_of(attention.columns), columns.size), 1)
 
-    Placing them `again` after the keys frees the registers that would hold the outputs' addresses meanwhile.
+
+def in_order(
+    code: Emitter, attention: Attention, axes: tuple[Axis, Axis], own: frozenset[Expr], slots: Expr, again: bool = False
+) -> tuple[Queries, Expr, Expr]:
+    """Places a tile of neighbouring rows. Each value of the indices in `own`, and each slot, has workgroups of its own.
+
+    Also gives the workgroup's slot, and the number of workgroups. Placing the rows `again` after the keys frees the
+    registers that would hold the outputs' addresses meanwhile.
     """
+    outer = {one: extent for one, extent in attention.rows.items() if one in own}
+    inner = {one: extent for one, extent in attention.rows.items() if one not in own}
+    tiles, strips = ceil_div(extent_of(inner), axes[0].size), strips_of(attention, axes[1])
+    slot, tile, which, strip = code.places.group_digits([slots, tiles, extent_of(outer), strips])
+    tile = node("opaque", "i32", (tile,)) if again and tile.op != "const" else tile
+    # Later queries have more keys when attention is causal, so their tiles go first.
+    placed, row_ok = code.places.along(axes[0], inner, (tiles - 1 - tile) * axes[0].size)
+    placed |= code.places.place(outer, which, const(True))
+    queries = Queries(code, attention, axes, placed, row_ok, set(inner), strip)
+    return queries, slot, slots * tiles * extent_of(outer) * strips
+
+
+class Queries:
+    """A tile of rows, with one strip of their columns. The indices in `varying` differ among the rows."""
 
     def __init__(
-        self, code: Emitter, attention: Attention, axes: tuple[Axis, Axis], own: frozenset[Expr], slots: Expr,
-        again: bool = False,
+        self, code: Emitter, attention: Attention, axes: tuple[Axis, Axis], placed: Scope, row_ok: Expr,
+        varying: set[Expr], strip: Expr,
     ) -> None:  # fmt: skip
         self.code, self.attention, (self.rows, self.columns) = code, attention, axes
-        outer = {one: extent for one, extent in attention.rows.items() if one in own}
-        self.inner = {one: extent for one, extent in attention.rows.items() if one not in own}
-        tiles, width = ceil_div(extent_of(self.inner), self.rows.size), extent_of(attention.columns)
-        chunks = maximum(ceil_div(width, self.columns.size), 1)
-        self.slot, tile, which, chunk = code.places.group_digits([slots, tiles, extent_of(outer), chunks])
-        tile = node("opaque", "i32", (tile,)) if again and tile.op != "const" else tile
-        # Later queries have more keys when attention is causal, so their tiles go first.
-        placed, self.row_ok = code.places.along(self.rows, self.inner, (tiles - 1 - tile) * self.rows.size)
-        first = code.let("first_column", chunk * self.columns.size, below=LARGEST_SIZE)
+        self.row_ok, self.varying = row_ok, varying
+        first = code.let("first_column", strip * self.columns.size, below=LARGEST_SIZE)
         along, self.column_ok = code.places.along(self.columns, attention.columns, first)
-        placed |= code.places.place(outer, which, const(True))
         self.scope = {one: placed[one] for one in attention.rows} | along
         self.at = [placed[one].value for one in attention.rows]
-        self.column, self.first_column = first + self.columns.lane, equal(chunk, 0)
+        self.column, self.first_column = first + self.columns.lane, equal(strip, 0)
         self.log2_base = code.value(attention.node.args[0], self.scope)
-        self.groups = slots * tiles * extent_of(outer) * chunks
 
     def empty_state(self, prefix: str = "") -> State:
         return State.empty(self.code, prefix, self.rows, self.columns)
 
-    def rounds(self, segment: Segment, room: Room | None = None) -> AbstractContextManager[Round]:
-        return rounds(self.code, segment, self.scope, self.rows, self.row_ok, set(self.inner), room)
+    def running(self, start: State, tile: AttendTile) -> State:
+        """A state that a chunk's keys in several segments can go into."""
+        return start.held(self.code, "", self.rows, self.columns, tile.keys if tile.deferred_mass else None)
 
-    def any_outgrows(self, rooms: Mapping[Segment, Room]) -> Expr:
-        """Whether some row has more keys in one of these segments than there is room for."""
-        found = const(False)
-        for segment, room in rooms.items():
-            low, high, origin = ends_of(self.code, segment, self.scope)
-            found |= (low < high) & ~fits(low, high, origin, room)
-        return self.code.reduce("outgrown", Reducer.MAX, convert(self.row_ok & found, "i32")) > 0
+    def sequence(self, last: Segment) -> list[Stretch]:
+        for segment in (*last.before, last):
+            self.code.hoist([segment.score, segment.value], [segment.key], self.scope)
+        return stretches(self.code, last, self.scope)
+
+    def rounds(self, segment: Segment, ends: Ends, room: Room | None = None) -> AbstractContextManager[Round]:
+        return rounds(self.code, segment, ends, self.scope, self.rows, self.row_ok, self.varying, room)
+
+    def seams(self, sequence: list[Stretch], tile: AttendTile) -> AbstractContextManager[tuple[Expr, list[Piece]]]:
+        return seams(self.code, sequence, self.scope, (self.rows, tile.keys), self.row_ok, self.varying)
 
     def terms(self, product: Product, axis: Axis, dtype: str) -> Terms:
         low, high = (self.code.value(end, self.scope) for end in product.ends)
@@ -88,39 +108,73 @@ class Queries:
         """Takes a round's keys between two ends into `state`, a block at a time."""
         code, keys, running = self.code, tile.keys, state
         first, end = maximum(ends[0], block_start(this.first, this.origin, keys.size)), minimum(ends[1], this.end)
-        if tile.deferred_mass:
+        if tile.deferred_mass and keys not in axes_of(state.mass):
             running = State(state.top, code.variable("masses", const(0.0), [self.rows, keys]), state.total)
         with code.loop("block", first, end, keys.size, span, Prefetch.OPERANDS) as block:
-            key = code.named(segment.key.attr, block + keys.lane)
-            inside = code.named("key_ok", (key >= this.first) & (key < this.end))
-            # A row meets its neighbours' keys too, so only what is true of every row's range may spare a check.
-            ranges = ranges_of(self.attention.rows)
-            lowest = const(0 if never_negative(segment.low, ranges) else I32_MIN)
-            read = place = Place(key, inside, lowest, host_limit(segment.high, ranges) or const(I32_MAX))
+            key, nearest = block + keys.lane, None
             if tile.scarce_registers:  # past an end it reads that end's key, which gets no weight and so needs no mask
                 nearest = code.let("nearest", minimum(maximum(key, this.first), this.end - 1))
-                read = Place(nearest, const(True), place.low, place.high)
-            scope, shared = self.scope | {segment.key: place}, this.scope | {segment.key: read}
-            for product, axis in zip(segment.products, tile.depths, strict=False):
-                one = Sum(product, Side(self.rows, scope), Side(keys, shared), "dots")
-                code.remember(product.reduction, scope, *run_products(code, [one], self.terms(product, axis, dtype)))
-            score = code.variable("score", code.value(segment.score, scope), [self.rows, keys])
-            with code.block(If((block < this.common_first) | (block + keys.size > this.common_end))):
-                seen = node("between", "bool", (block, keys.lane, this.low, this.high), tile.scarce_registers)
-                code.set(score, select(seen, score, ABSENT))
-            kept = read.valid
+            piece = Piece(segment, this.scope, block, (key >= this.first) & (key < this.end), this.low, this.high)
+            partly = (block < this.common_first) | (block + keys.size > this.common_end)
+            score, scope, shared = self.scores(piece, partly, tile, dtype, nearest)
+            kept = shared[segment.key].valid
             if segment.score.op == "select" and const(ABSENT) in segment.score.args:
                 # A filter: a key that no row keeps may hold NaN, which a weight of 0 would not hide.
                 test = code.value(segment.score.args[0], scope)
                 if self.rows in axes_of(test):
-                    test = code.reduce("best", Reducer.MAX, select(self.row_ok, score, ABSENT), [self.rows]) > ABSENT
+                    test = self.best(select(self.row_ok, score, ABSENT)) > ABSENT
                 elif segment.score.args[2] is not const(ABSENT):
                     test = ~test
-                kept = inside & test
+                kept = piece.inside & test
             values = convert(zeroed(code.value(segment.value, shared), kept), dtype)
             running.absorb(code, score, values, keys, self.log2_base, dtype if tile.round_weights else "f32")
-        if tile.deferred_mass:  # a row is in one round only, so the state's own mass is still 0 for those in this one
-            code.set(state.mass, state.mass + code.reduce("mass", Reducer.SUM, running.mass, [keys]))
+        if running is not state:  # a row is in one round only, so the state's own mass is still 0 for those in this one
+            code.set(state.mass, state.mass + running.summed(code, keys).mass)
+
+    def take_seam(self, pieces: Sequence[Piece], state: State, tile: AttendTile, dtype: str) -> None:
+        """Takes one block, whose lanes come from several segments, into `state`."""
+        code, keys, score, reads = self.code, tile.keys, const(ABSENT), []
+        for piece in pieces:
+            key, (low, high) = piece.block + keys.lane, self.limits(piece.segment)
+            inside = piece.inside & (key >= low) & (key < high)
+            scores, _, shared = self.scores(piece._replace(inside=inside), const(True), tile, dtype)
+            score = code.let("score", select(piece.inside, scores, score) if reads else scores)
+            reads.append(convert(code.value(piece.segment.value, shared), dtype))
+        # A shader would widen a value to choose it, which might flush it, so there its bits are chosen.
+        held = "i32" if code.context.target.is_shader else dtype
+        seen, chosen = through_scalars(code, self.best(score) > ABSENT, keys), const(0, held)
+        for piece, values in zip(pieces, reads, strict=True):
+            chosen = select(seen & piece.inside, values if held == dtype else bitcast(values, held), chosen)
+        values = chosen if held == dtype else bitcast(chosen, dtype)
+        state.absorb(code, score, values, keys, self.log2_base, dtype if tile.round_weights else "f32")
+
+    def best(self, score: Expr) -> Expr:
+        """Each key's highest score."""
+        return self.code.reduce("best", Reducer.MAX, score, [self.rows])
+
+    def limits(self, segment: Segment) -> tuple[Expr, Expr]:
+        """A row meets its neighbours' keys too, so only what is true of every row's range may spare a check."""
+        ranges = ranges_of(self.attention.rows)
+        lowest = const(0 if never_negative(segment.low, ranges) else I32_MIN)
+        return lowest, host_limit(segment.high, ranges) or const(I32_MAX)
+
+    def scores(
+        self, piece: Piece, partly: Expr, tile: AttendTile, dtype: str, nearest: Expr | None = None
+    ) -> tuple[Expr, Scope, Scope]:
+        """A block's scores, their scope, and that of its values. `partly` is whether some row does not see it all."""
+        code, keys, segment, block = self.code, tile.keys, piece.segment, piece.block
+        key, inside = code.named(segment.key.attr, block + keys.lane), code.named("key_ok", piece.inside)
+        place = Place(key, inside, *self.limits(segment))
+        read = place if nearest is None else Place(nearest, const(True), place.low, place.high)
+        scope, shared = self.scope | {segment.key: place}, piece.scope | {segment.key: read}
+        for product, axis in zip(segment.products, tile.depths, strict=False):
+            one = Sum(product, Side(self.rows, scope), Side(keys, shared), "dots")
+            code.remember(product.reduction, scope, *run_products(code, [one], self.terms(product, axis, dtype)))
+        score = code.variable("score", code.value(segment.score, scope), [self.rows, keys])
+        with code.block(If(partly)):
+            seen = node("between", "bool", (block, keys.lane, piece.low, piece.high), tile.scarce_registers)
+            code.set(score, select(seen, score, ABSENT))
+        return score, scope, shared
 
     def conclude(self, stores: Sequence[Store], state: State) -> None:
         """Takes in the segments of one entry, and carries out the stores."""

@@ -31,7 +31,11 @@ class Segment:
     selectors: tuple[Expr, ...]
     """Integers read from tensors, such as an offset into a pool. Rows that agree in them, and in `own`, share keys."""
     origin: Expr
-    """Where the row's sequence begins. Blocks and chunks count from there."""
+    """Where the row's sequence begins, or this stretch of it. Blocks and chunks count from the sequence's first key."""
+    before: tuple[Segment, ...] = ()
+    """The earlier segments of its sequence."""
+    end: Expr | None = None
+    """If another segment continues it: where its stretch ends. A row's own range may end sooner."""
 
     @property
     def is_single(self) -> bool:
@@ -45,6 +49,10 @@ class Attention:
     columns: Domain
     """The indices that only the values depend on."""
     segments: tuple[Segment, ...]
+
+    @property
+    def ranged(self) -> list[Segment]:
+        return [one for one in self.segments if not one.is_single]
 
 
 def match(node: Expr, domain: Domain, program: Program) -> Attention | None:

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.gpu
 
 EDGES = (8, 16, 32, 64, *range(128, 4096, 128))
 ROW_COUNTS = (1, 2, 3, 4, 5, *(edge + step for edge in EDGES for step in (0, 1)))
-TOKENS = (0, 63, 64, 511, 512, 1023, 1024, 1279, 1280, 2047, 2048, 2199)
+TOKENS = (0, 63, 64, 511, 512, 1023, 1024, 2047, 2048, 2199)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def chunk(compiled_backend, monkeypatch):
     if compiled_backend == "triton" and deg.device("triton").software:
         monkeypatch.setattr(tiles, "_SPLIT", 64)
         return 64
-    return 512 if deg.device(compiled_backend).software else 1280
+    return 512 if deg.device(compiled_backend).software else 1024
 
 
 def test_a_mask_shorter_than_its_keys(load, compiled_backend, chunk):

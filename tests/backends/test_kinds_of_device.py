@@ -58,16 +58,20 @@ def test_subgroup_sizes(size, backends):
     assert targets[0]["subgroup"] == size
 
 
-@on_lavapipe
-def test_cooperative_matrices():
+def with_cooperative_matrices():
+    """The environment of a process whose Vulkan driver has them."""
     drivers = list(RECENT_TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))
     if not drivers and not os.environ.get("CI"):
         pytest.skip("needs conda-forge's lavapipe, which scripts/setup installs if it finds micromamba or conda")
     assert drivers, f"{RECENT_TOOLS} holds no lavapipe: run scripts/setup"
     path = f"{RECENT_TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}"
     # Debian 12 has validation layers from before the extension.
-    settings = dict(VK_ICD_FILENAMES=str(drivers[0]), PATH=path, DEG_VULKAN_VALIDATION="0")
-    (target,) = targets_after_cross_section(["vulkan"], **settings)
+    return os.environ | dict(VK_ICD_FILENAMES=str(drivers[0]), PATH=path, DEG_VULKAN_VALIDATION="0")
+
+
+@on_lavapipe
+def test_cooperative_matrices():
+    (target,) = targets_after_cross_section(["vulkan"], **with_cooperative_matrices())
     assert "f16" in [shape["dtype"] for shape in target["matrices"]]
 
 

@@ -25,11 +25,26 @@ class State:
 
     @staticmethod
     def empty(code: Builder, prefix: str, rows: Axis, columns: Axis) -> State:
+        return EMPTY.held(code, prefix, rows, columns)
+
+    def held(self, code: Builder, prefix: str, rows: Axis, columns: Axis, keys: Axis | None = None) -> State:
+        """Variables that start with these values. With `keys`, the mass is kept apart for each of its lanes."""
         return State(
-            code.variable(f"{prefix}top", const(ABSENT), [rows]),
-            code.variable(f"{prefix}mass", const(0.0), [rows]),
-            code.variable(f"{prefix}total", const(0.0), [rows, columns]),
+            code.variable(f"{prefix}top", self.top, [rows]),
+            code.variable(f"{prefix}mass", self.mass, [rows, keys] if keys else [rows]),
+            code.variable(f"{prefix}total", self.total, [rows, columns]),
         )
+
+    def summed(self, code: Builder, keys: Axis) -> State:
+        """With one mass for each row."""
+        apart = keys in axes_of(self.mass)
+        return State(self.top, code.reduce("mass", Reducer.SUM, self.mass, [keys]), self.total) if apart else self
+
+    def close(self, code: Builder, closing: Expr, merged: State, keys: Axis, log2_base: Expr) -> None:
+        """Moves some rows' states into `merged`. The next block's decay of 0 clears their mass and total."""
+        whole = self.summed(code, keys)
+        merged.merge(code, State(select(closing, whole.top, ABSENT), whole.mass, whole.total), log2_base)
+        code.set(self.top, select(closing, ABSENT, self.top))
 
     def absorb(self, code: Builder, score: Expr, values: Expr, keys: Axis, log2_base: Expr, weight_type: str) -> None:
         """Takes in a block of keys. A `mass` that has the keys' axis is left for the caller to sum along it."""
@@ -49,6 +64,9 @@ class State:
         code.set(self.mass, apply("fma", self.mass, mine, other.mass * theirs))
         code.set(self.total, apply("fma", self.total, mine, other.total * theirs))
         code.set(self.top, top)
+
+
+EMPTY = State(const(ABSENT), const(0.0), const(0.0))
 
 
 def finite(top: Expr) -> Expr:

@@ -1,5 +1,7 @@
 """Loading a spec and running it on the reference take work in step with its length. Work is counted in calls."""
 
+import re
+
 import numpy as np
 import pytest
 from calls import assert_close, call, ints, normal
@@ -83,7 +85,7 @@ def test_ten_times_the_largest_kernel_of_the_library():
             f"    {line}\n" for line in body.splitlines() if "assert" not in line
         )
         copies = [copy.replace("{r}", str(r)).replace("scale *", f"(scale + {r}) *") for r in range(count)]
-        zeros = "    o[b, l, h, e] = 0\n" + "    lse[b, l, h] = 0\n" * ("lse" in head)
+        zeros = "".join(f"    {place} = 0\n" for place in re.findall(r"\b(?:o|lse)\[[^]]*]", body))
         return calls_in(lambda: parse_text(f'{head}"""\n{zeros}{"".join(copies)}'))
 
     assert work(1) * 2 < work(10) < work(1) * 10

@@ -6,7 +6,6 @@ import pytest
 from support import HOPPER, library, parse_text
 
 from deg.backends.code import plan_for
-from deg.commands.explain import explanation
 from deg.compiler import invariance
 from deg.compiler.front.cases import variant_of
 from deg.compiler.front.elaborate import elaborate
@@ -43,9 +42,8 @@ def program_of(line):
     ],
 )
 def test_a_doubt_has_its_reason(line, reason):
-    program = program_of(line)
-    said = explanation(plan_for(program, Target("wgsl")), "wgsl").splitlines()[1]
-    assert ("invariance: not proved" in said and reason in said) if reason else "invariance: proved" in said
+    said = invariance.verdict(program_of(line))
+    assert (said.startswith("not proved") and reason in said) if reason else said.startswith("proved")
 
 
 def test_the_library_is_proved_but_where_a_row_uses_its_number():

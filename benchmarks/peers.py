@@ -1,8 +1,9 @@
 """What a PyTorch user would run in place of each kernel. None of these gives a row the same bits in any batch."""
 
 import importlib.util
+import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -42,6 +43,10 @@ def peers_of(work: Workload) -> dict[str, Peer]:
         case "fork_attention":
             kinds = {"FlashAttention": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
             return {name: partial(_own_keys, kind) for name, kind in kinds.items() if work.sizes["D"] <= 256}
+        case "ragged_attention":
+            last = dict(zip(work.integers["seq"], work.integers["pos"], strict=True))
+            new = tuple(work.integers["seq"].count(row) for row in last)
+            return {"FlashAttention, contiguous": partial(_varlen, new, tuple(at + 1 for at in last.values()))}
         case "fork_delta_rule" if importlib.util.find_spec("fla"):
             forms = {"FLA recurrent": "fused_recurrent", "FLA chunked": "chunk"}
             return {
@@ -97,6 +102,17 @@ def _cascade(prefixes: int, q: Tensor, pk: Tensor, pv: Tensor, ok: Tensor, ov: T
     near, near_lse = _flash(q, ok.movedim(1, 2), ov.movedim(1, 2), True)
     far_share = (far_lse.reshape(near_lse.shape) - near_lse).sigmoid()
     return near.lerp(far.reshape(q.shape), far_share.to(q.dtype))
+
+
+@cache
+def _offsets(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def _varlen(new: tuple[int, ...], keys: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:
+    """It has no pages. They are random, so it reads them as they lie, as the sequences' keys in turn."""
+    arguments = q, k.flatten(0, 1), v.flatten(0, 1), _offsets(new, q.device), _offsets(keys, q.device)
+    return torch.ops.aten._flash_attention_forward(*arguments, max(new), max(keys), 0.0, True, False)[0]
 
 
 def _delta_rule(form: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, h0: Tensor, **_: Tensor) -> Any:

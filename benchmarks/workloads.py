@@ -1,6 +1,7 @@
 """The workloads behind the published figures, as sizes of the library's kernels."""
 
 import math
+import random
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Workload:
             name: (
                 _stored(parameter, tuple(host.evaluate(extent, self.sizes) for extent in parameter.shape)),
                 "half"
-                if parameter.type in ("T", "W", "U")
+                if parameter.type in ("T", "W", "U", "C")
                 else {"G": "f32", "u4": "u8"}.get(parameter.type, parameter.type),
             )
             for name, parameter in spec.parameters.items()
@@ -124,6 +125,19 @@ def _paged(name: str, rows: int, queries: int, keys: int) -> Workload:
     )
 
 
+def _ragged(name: str, sequences: list[tuple[int, int]]) -> Workload:
+    """Each sequence is its new tokens and all its keys. The pages are shuffled."""
+    counts = [keys // 16 for _, keys in sequences]
+    pages = iter(random.Random(0).sample(range(sum(counts)), sum(counts)))
+    table = [[next(pages) if slot < count else 0 for slot in range(max(counts))] for count in counts]
+    tokens = [(row, at) for row, (new, keys) in enumerate(sequences) for at in range(keys - new, keys)]
+    sizes = {"S": len(tokens), "HQ": 32, "HK": 8, "D": 128, "PAGES": sum(counts), "SIZE": 16}
+    sizes |= {"B": len(table), "SLOTS": max(counts)}
+    integers = {"table": table, "seq": [row for row, _ in tokens], "pos": [at for _, at in tokens]}
+    flops = 4 * 32 * 128 * sum(at + 1 for _, at in tokens)
+    return Workload(f"ragged_attention {name}", "ragged_attention", sizes, integers, flops=flops)
+
+
 def _delta(rows: int, tokens: int) -> Workload:
     sizes = {"B": rows, "L": tokens, "H": 16, "HV": 32, "K": 128, "V": 128, "N": rows}
     return Workload(
@@ -154,6 +168,8 @@ WORKLOADS = [
     _forks("decode B32 N4096", 32, 1, 4096),
     _forks("decode B1 N32768", 1, 1, 32768),
     _forks("prefill L4096", 1, 4096, 4096),
+    _ragged("64 decodes", [(1, 256 + 64 * n) for n in range(64)]),
+    _ragged("48 decodes, 2 prefills", [*((1, 256 + 64 * n) for n in range(48)), (1008, 1008), (992, 4096)]),
     *(_delta(*sizes) for sizes in ((64, 1), (64, 32), (1, 4096))),
 ]
 
@@ -184,6 +200,10 @@ OTHERS = [
     Workload("sample 1x151936", "sample", {"B": 1, "V": 151936}, {"seed": [1], "pos": [0]}),
     _paged("decode B32 N4096", 32, 1, 4096),
     _paged("prefill L4096", 1, 4096, 4096),
+    _ragged("640 decodes", [(1, 256 + 64 * (n % 64)) for n in range(640)]),
+    _ragged("63 short decodes, 1 of N131072", [*[(1, 256)] * 63, (1, 131072)]),
+    _ragged("64 x 5 speculated tokens", [(5, 256 + 64 * n) for n in range(64)]),
+    _forks("fork-decode B64 P8100", 64, 1, 128, 8100),
     *(_norm(16384, width) for width in (576, 1024, 5120)),
     *(_linear(m, width, width) for width in (576, 1024, 2560, 5120) for m in (8, 2048)),
     *(_forks(f"decode B32 N2048 D{head}", 32, 1, 2048, head=head) for head in (64, 256, 512)),

@@ -291,11 +291,11 @@ class ShaderTiles(Rules):
     def carry(self, shape: CarryShape) -> CarryTile:
         """A row's columns are on eight neighbouring threads, in runs of four."""
         matrix = self.matrix(shape.dtype)
-        tall = bool(matrix) or (self.room >= _staged_bytes(128, 64, 4) and self.threads == 256)
+        tall = self.room >= _staged_bytes(128, 64, 4) and self.threads == 256
         threads = 8 * self.target.subgroup if matrix else self.threads if tall else min(self.threads, 128)
         columns = Axis("column", 32, 4, 8, 4)
         tokens, inner = (
-            Axis(name, 64 if matrix or (tall and side > 32) else 32, order, threads // 8, 1, 3)
+            Axis(name, 4 * matrix.m if matrix else 64 if tall and side > 32 else 32, order, threads // 8, 1, 3)
             for order, (name, side) in enumerate([("token", shape.tokens), ("inner", shape.inner)])
         )
         across = {axis: Axis(axis.name, axis.size, axis.order + 2, 8, 4) for axis in (tokens, inner)}

@@ -13,9 +13,10 @@ from deg.compiler.errors import ArgumentError, BackendError, Error, UnsupportedE
 from deg.compiler.front.cases import scalar_values, variant_of
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.front.spec import Case, Spec
+from deg.compiler.invariance import doubts
 from deg.compiler.ir import host
 from deg.compiler.ir.expr import size, static, walk
-from deg.compiler.ir.program import Program, stores_in
+from deg.compiler.ir.program import Program, loops_in, stores_in
 from deg.runtime import discovery
 from deg.runtime.device import Device
 from deg.samples import Arguments, arguments_for, poison, with_rows
@@ -245,7 +246,18 @@ class Trial:
         names = [
             name for name in batched if size(self.spec.batch or "") in host.inputs(self.spec.parameters[name].shape)
         ]
-        return {name: _without_shared_nans(alone[name], among[name]) for name in names}
+        pairs = {name: _without_shared_nans(alone[name], among[name]) for name in names}
+        for name in (name for name in batched if name not in names and self._rows_share_outputs):
+            # The row's own part is what it changes when it is alone.
+            before = self.arguments[name] if self.spec.parameters[name].kind == "inout" else 0
+            pairs[name] = _without_shared_nans(*_blanked(alone[name] == before, alone[name], batched[name]))
+        return pairs
+
+    @cached_property
+    def _rows_share_outputs(self) -> bool:
+        """Whether rows have places of their own in tensors that have no axis for them, such as a pool."""
+        placed = self.spec.distinct or any(loop.offsets_row for loop in loops_in(self.program.body))
+        return bool(placed) and not doubts(self.program)
 
     def _stands_alone(self, row: int) -> bool:
         """A row does not if it uses its own number or its neighbours, or if a batch of one breaks an assert."""

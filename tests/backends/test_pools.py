@@ -9,6 +9,7 @@ from support import BF16, F32, HOPPER
 
 import deg
 from deg.backends.code import plan_for
+from deg.checking import Mismatch, Trial
 from deg.compiler.front.elaborate import elaborate
 from deg.compiler.ir.program import Variant
 from deg.compiler.target import Target
@@ -123,3 +124,14 @@ def test_a_recorded_step_replays_with_other_lengths_and_slots(backend):
         graph.replay()
         for got, want in zip(results, step(*tokens, pool, histories, w, slot, start), strict=True):
             assert_same_bits(got.numpy(), want)
+
+
+def test_deg_check_holds_packed_rows_to_their_bits():
+    spec = deg.ops.ragged_conv.spec
+    trial = Trial(deg.ops.ragged_conv, spec, spec.cases[0])
+    assert trial.check("reference").invariant
+    for name, place in ("y", (19, 0)), ("pool", (4, 2, 0)):
+        spoilt = {key: one.copy() for key, one in trial.expected.items()}
+        spoilt[name][place] = np.nextafter(spoilt[name][place], np.inf)
+        with pytest.raises(Mismatch, match=f"`{name}` is not invariant"):
+            trial.ensure_invariant(spoilt, 3, "reference")

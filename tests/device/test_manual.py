@@ -28,7 +28,7 @@ def commands(text):
 
 # The other pages' examples need a model or a browser, and run with the tests of those.
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/language.md", "docs/formats.md", "docs/kernels.md", "docs/numerics.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("language", "loops", "formats", "kernels", "numerics"))]
 )
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     text = (ROOT / page).read_text(encoding="utf-8")

@@ -47,7 +47,7 @@ def peers_of(work: Workload) -> dict[str, Peer]:
             last = dict(zip(work.integers["seq"], work.integers["pos"], strict=True))
             new = tuple(work.integers["seq"].count(row) for row in last)
             return {"FlashAttention, contiguous": partial(_varlen, new, tuple(at + 1 for at in last.values()))}
-        case "fork_delta_rule" if importlib.util.find_spec("fla"):
+        case "fork_delta_rule" | "chunk_delta_rule" if importlib.util.find_spec("fla"):
             forms = {"FLA recurrent": "fused_recurrent", "FLA chunked": "chunk"}
             return {
                 name: partial(_delta_rule, form)

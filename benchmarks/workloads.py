@@ -138,11 +138,18 @@ def _ragged(name: str, sequences: list[tuple[int, int]]) -> Workload:
     return Workload(f"ragged_attention {name}", "ragged_attention", sizes, integers, flops=flops)
 
 
-def _delta(rows: int, tokens: int) -> Workload:
+def _delta(rows: int, tokens: int, kernel: str = "fork_delta_rule") -> Workload:
     sizes = {"B": rows, "L": tokens, "H": 16, "HV": 32, "K": 128, "V": 128, "N": rows}
-    return Workload(
-        f"fork_delta_rule B{rows} T{tokens}", "fork_delta_rule", sizes, {"h0_idx": list(range(rows))}, wanted=("store",)
-    )
+    return Workload(f"{kernel} B{rows} T{tokens}", kernel, sizes, {"h0_idx": list(range(rows))}, wanted=("store",))
+
+
+def _pooled(kernel: str, name: str, lengths: list[int], entries: int) -> Workload:
+    """Packed sequences of these lengths, whose states are scattered over a pool."""
+    widths = {"D": 8192, "K": 4} if kernel == "ragged_conv" else {"H": 16, "HV": 32, "K": 128, "V": 128}
+    sizes = {"B": len(lengths), "S": sum(lengths), "N": entries} | widths
+    slots = random.Random(0).sample(range(entries), len(lengths))
+    integers = {"slot": slots, "start": np.cumsum([0, *lengths]).tolist()}
+    return Workload(f"{kernel} {name}, pool of {entries}", kernel, sizes, integers, read={"pool": len(slots) / entries})
 
 
 def _sampling(rows: int, top_k: int, top_p: float, tokens: int = 151936) -> Workload:
@@ -171,6 +178,7 @@ WORKLOADS = [
     _ragged("64 decodes", [(1, 256 + 64 * n) for n in range(64)]),
     _ragged("48 decodes, 2 prefills", [*((1, 256 + 64 * n) for n in range(48)), (1008, 1008), (992, 4096)]),
     *(_delta(*sizes) for sizes in ((64, 1), (64, 32), (1, 4096))),
+    _delta(1, 4096, "chunk_delta_rule"),
 ]
 
 QUANTISED = [
@@ -200,6 +208,16 @@ OTHERS = [
     Workload("sample 1x151936", "sample", {"B": 1, "V": 151936}, {"seed": [1], "pos": [0]}),
     _paged("decode B32 N4096", 32, 1, 4096),
     _paged("prefill L4096", 1, 4096, 4096),
+    *(_delta(*sizes, "chunk_delta_rule") for sizes in ((1, 40960), (16, 512))),
+    *(
+        _pooled(kernel, *more)
+        for kernel in ("ragged_delta_rule", "ragged_conv")
+        for more in (
+            ("64 decodes", [1] * 64, 64),
+            ("64 decodes", [1] * 64, 640),
+            ("48 decodes, 2 prefills", [1] * 48 + [1008, 992], 64),
+        )
+    ),
     _ragged("640 decodes", [(1, 256 + 64 * (n % 64)) for n in range(640)]),
     _ragged("63 short decodes, 1 of N131072", [*[(1, 256)] * 63, (1, 131072)]),
     _ragged("64 x 5 speculated tokens", [(5, 256 + 64 * n) for n in range(64)]),

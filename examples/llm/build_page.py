@@ -87,6 +87,11 @@ def template_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"source": checkpoint.source.template, "around": text.split(MESSAGE), "trims": trims}
 
 
+class Blank(Stored):
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.zeros(self.nbytes, np.uint8).reshape(*self.shape[:-1], -1)
+
+
 def other_formats(checkpoint: Checkpoint) -> Iterator[tuple[Config, Weights]]:
     """One layer of blank weights, in each format, and with k or v in another, which parts their product."""
     config = dataclasses.replace(checkpoint.config, layers=1)
@@ -96,8 +101,7 @@ def other_formats(checkpoint: Checkpoint) -> Iterator[tuple[Config, Weights]]:
         values, size = widths[format]
         if len(shape) == 1 or format in FLOATS or shape[-1] % values:
             return np.zeros(shape, np.float16)
-        span = (checkpoint.path, 0, shape[-1] // values * size)  # Any bytes will do.
-        return Stored((span,) * math.prod(shape[:-1]), shape, np.dtype(np.uint8), format)
+        return Blank(((checkpoint.path, 0, math.prod(shape) // values * size),), shape, np.dtype(np.uint8), format)
 
     for format, odd in itertools.product(("f16", *FORMATS), ("", "k_proj", "v_proj")):
         other = "q8_0" if format == "f16" else "f16"
@@ -109,7 +113,9 @@ def trace(config: Config, weights: Weights, dtype: str) -> None:
     """Recording a step makes its calls, and runs none. Odd sizes get the variants that serve any size."""
     device = deg.device("reference")
     model = Model(device, config, weights, dtype)
-    Step(Server(model, rows=2, context=33, pages=3), tokens=3, sequences=3, filters=True)
+    server = Server(model, rows=2, context=33, pages=3)
+    for filters in (False, True):
+        Step(server, tokens=3, sequences=3, filters=filters)
     deg.ops.advance(device.zeros(3, "i32"))
 
 

@@ -79,10 +79,17 @@ def test_a_file_from_disk_runs_and_both_models_are_cached(page, serve, site, tmp
     page.on("request", lambda request: request.url.endswith(".gguf") and fetched.append(request.url))
     page.goto(serve(folder / "site") + "/")
     wait_for(page, "Ready")
-    page.set_input_files("#file", folder / "own.gguf")
-    expect(page.locator("#name")).to_contain_text("own.gguf", timeout=PATIENCE)
-    wait_for(page, "Ready")
-    page.reload()
+    for action, name in [
+        (lambda: page.set_input_files("#file", as_gguf(folder / "llama")), "llama.gguf"),
+        (lambda: page.reload(timeout=PATIENCE), "llama.gguf"),
+        (lambda: page.click("#forget"), "llama"),
+        (lambda: page.set_input_files("#file", folder / "own.gguf"), "own.gguf"),
+    ]:
+        action()
+        expect(page.locator("#name")).to_have_text(f"{name} on deg", timeout=PATIENCE)
+        wait_for(page, "Ready")
+    assert len(fetched) == 1
+
     own = Checkpoint(folder / "own.gguf")
     model = Model(deg.device("reference"), own.config, own.weights(), "f32")
     want = shown(own, [token for [token] in Forks(model, own.prompt("a cat"), [0], 0, 6)])
@@ -98,10 +105,6 @@ def test_a_file_from_disk_runs_and_both_models_are_cached(page, serve, site, tmp
     ]:
         page.set_input_files("#file", path)
         wait_for(page, message)
-    page.click("#forget")
-    wait_for(page, "Ready")
-    expect(page.locator("#name")).to_have_text("llama on deg")
-    assert len(fetched) == 1
 
 
 @pytest.mark.parametrize(("data", "message"), [(b"cut", "has 3 bytes"), (None, "could not be fetched: HTTP 404")])

@@ -122,7 +122,8 @@ export class Model {
     const [token, seq, pos, drawn] = [same(prompt.at(-1)), column([...seeds.keys()]), same(prompt.length - 1), same(0)];
     const graph = deg.record(() => {
       const logits = deg.ops.logits_small(this.#forward(memory, token, seq, pos), this.head);
-      const limits = { top_k: same(topK), top_p: same(topP, "f32"), min_p: same(minP, "f32") };
+      const filters = topK > 0 || topP < 1 || minP > 0;
+      const limits = filters ? { top_k: same(topK), top_p: same(topP, "f32"), min_p: same(minP, "f32") } : {};
       deg.ops.sample(logits, same(temperature, "f32"), column(seeds), drawn, { ...limits, token });
       for (const counter of [pos, drawn]) deg.ops.advance(counter);
     });

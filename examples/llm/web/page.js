@@ -23,7 +23,7 @@ function show(doing, value, max) {
 async function open(file, signal) {
   const { fields, tensors } = await readGguf(file, site.kinds);
   const [config, tokenizer] = [configOf(fields), new Tokenizer(under("tokenizer.ggml.", fields), site)];
-  const unbuilt = (what) => new Error(`This site was built without the ${what} of ${file.name}. Add it with build_page.py's --also.`);
+  const unbuilt = (what) => new Error(`This site was built without the ${what} of ${file.name}. Build it with --also and that file.`);
   const template = site.templates.find(({ source }) => source === (fields.get("tokenizer.chat_template") ?? null));
   if (!template) throw unbuilt("chat template");
   loaded?.weights.free();

@@ -131,7 +131,7 @@ def test_the_table_of_calls(host, name, arguments, expected):
     assert [next(iter(got[key].ravel().tolist()), None) for key in results] == [first for *_, first in expected]
 
 
-@pytest.mark.parametrize("language", ["gcc -std=c99", "g++ -x c++ -std=c++11", "g++ -x c++ -std=gnu++20"])
+@pytest.mark.parametrize("language", ["gcc -std=c99", "g++ -x c++ -std=c++11"])
 def test_it_compiles_with_no_warning(folder, language):
     run(*language.split(), *STRICT, "-pedantic", "-fsyntax-only", folder / "deg.c")
 

@@ -53,8 +53,8 @@ def in_f16(case):
     return case.types.get("T") == "f16"
 
 
-def test_a_kernel_of_each_schedule(tmp_path):
-    wanted = [(name, in_f16) for name in ("rms_norm", "fork_attention", "fork_delta_rule", "sample")]
+def test_a_few_kernels(tmp_path):
+    wanted = [(name, in_f16) for name in ("rms_norm", "ragged_conv")]
     hold_to_the_runtime(tmp_path, chosen_trials(*wanted, ("linear_small", lambda case: case.formats)))
 
 

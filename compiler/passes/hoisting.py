@@ -183,7 +183,7 @@ class _Cutter:
         step = [self.main.index] * (not states.isdisjoint(self.wider))
         key = (value, column, moves, operand, *[(one, ranges[one]) for one in ranges if one in {*value.free, *step}])
         if key not in self.done:
-            free = states <= (set() if moves else self.ready) and value.op != "segment"
+            free = states <= (set() if moves else self.ready) and value.op not in ("segment", "terms")
             domain = domain_of(self.widen(value), ranges) if free else None
             if domain is None and value.op == "load" and value.attr in self.ready and not moves:
                 self.done[key] = self.from_copy(self.descend(value, ranges, column, moves))

@@ -6,11 +6,12 @@ states that needs no other has a workgroup of its own.
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 from deg.compiler.ir import tile
-from deg.compiler.ir.algebra import convert, maximum
+from deg.compiler.ir.algebra import convert, maximum, replace
 from deg.compiler.ir.expr import BINDERS, Expr, const, node, walk
-from deg.compiler.ir.program import Loop, Statement, Store, loops_in, stores_in
+from deg.compiler.ir.program import Loop, Statement, Store, Tensor, loops_in, map_store, stores_in
 from deg.compiler.passes.fission import Fission
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.emit import Context, Emitter
@@ -27,7 +28,7 @@ Slice = dict[Store, Expr]
 
 
 def schedule(loop: Loop, context: Context) -> tile.Kernel:
-    loop = _in_passes(loop, context)
+    loop = _in_passes(loop, context, {})
     stores = list(stores_in(loop.body))
     shape = context.tiler.rows(RowsShape(_WIDTH, False, 4, has_twins=True))
     code, slices = Emitter(context, shape.chains), _slices(loop, context)
@@ -78,14 +79,18 @@ def schedule(loop: Loop, context: Context) -> tile.Kernel:
     return code.kernel("serial", extent_of(outer), shape.threads, [note])
 
 
-def _in_passes(loop: Loop, context: Context) -> Loop:
-    """With each reduction that would be computed many times over stored first."""
+def _in_passes(loop: Loop, context: Context, outer: dict[Expr, Expr]) -> Loop:
+    """With each reduction that would be computed many times over stored first. To fission, a step is a tensor."""
+    steps = outer | {loop.index: Tensor("step", "i32", (const(1),), "in").read([const(0)])}
+    hide, show = (partial(replace, changes=one) for one in (steps, {new: old for old, new in steps.items()}))
     body: list[Statement] = []
     for one in loop.body:
         if isinstance(one, Loop):
-            body.append(_in_passes(one, context))
+            body.append(_in_passes(one, context, steps))
+        elif len(passes := Fission(context).passes(map_store(one, hide))) > 1:
+            body += [map_store(store, show) for made in passes for store in made.stores]
         else:
-            body += [store for made in Fission(context).passes(one) for store in made.stores]
+            body.append(one)
     return dataclasses.replace(loop, body=tuple(body))
 
 

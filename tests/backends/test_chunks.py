@@ -20,11 +20,12 @@ from deg.compiler.target import Target
 # The last schedule of each, and a backend to run it on. A GPU, or DEG_TEST_SLOW, runs each on all.
 KERNELS = {
     "gla": ("carry", "triton"),
-    "normalised": ("carry", "triton"),
-    "packed": ("carry", "webgpu"),
+    "normalised": ("carry", "vulkan"),
+    "packed": ("carry", "triton"),
     "squares": ("carry", "vulkan"),
     "outer_only": ("carry", "vulkan"),
     "projected": ("scan", "webgpu"),
+    "chosen": ("scan", "vulkan"),
     "block_sums": ("scan", "vulkan"),
     "two_levels": ("scan", "webgpu"),
 }

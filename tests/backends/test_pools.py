@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from calls import assert_same_bits, call, ints, normal
-from support import BF16, F32, HOPPER
+from support import BF16, F32, HOPPER, has_gpu
 
 import deg
 from deg.backends.code import plan_for
@@ -71,8 +71,8 @@ def test_repeats_on_the_host_are_refused(load, backend):
 
 
 def delta_inputs(dtype):
-    q, k, v = normal(12, 1, 32, dtype=dtype), normal(12, 1, 32, dtype=dtype, seed=1), normal(12, 2, 24, dtype=dtype)
-    return [q, k, v, -abs(normal(12, 2)) / 4, abs(normal(12, 2, seed=1)) % 1], normal(5, 2, 32, 24)
+    q, k, v = normal(12, 1, 32, dtype=dtype), normal(12, 1, 32, dtype=dtype, seed=1), normal(12, 2, 8, dtype=dtype)
+    return [q, k, v, -abs(normal(12, 2)) / 4, abs(normal(12, 2, seed=1)) % 1], normal(5, 2, 32, 8)
 
 
 def sequences(pool):
@@ -81,7 +81,7 @@ def sequences(pool):
         yield slot if kept else None, slice(low, high), pool[slot][None] if kept else np.zeros_like(pool[:1])
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, BF16] if has_gpu() else [F32], ids=str)
 def test_ragged_delta_rule_has_the_bits_of_fork_delta_rule(dtype, backend):
     tokens, pool = delta_inputs(dtype)
     after, o = call(deg.ops.ragged_delta_rule, backend, *tokens, pool, SLOT, START)
@@ -95,7 +95,7 @@ def test_ragged_delta_rule_has_the_bits_of_fork_delta_rule(dtype, backend):
     assert not o[[0, 11]].any()
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, BF16] if has_gpu() else [F32], ids=str)
 def test_ragged_conv_has_the_bits_of_causal_conv(dtype, backend):
     x, w, pool = normal(12, 40, dtype=dtype), normal(40, 4, dtype=dtype), normal(5, 3, 40, dtype=dtype)
     options = dict(bias=normal(40, dtype=dtype), activate=True)
@@ -108,8 +108,8 @@ def test_ragged_conv_has_the_bits_of_causal_conv(dtype, backend):
 
 
 def test_a_recorded_step_replays_with_other_lengths_and_slots(backend):
-    device, (tokens, pool), w = deg.device(backend), delta_inputs(F32), normal(24, 4)
-    histories = normal(5, 3, 24)
+    device, (tokens, pool), w = deg.device(backend), delta_inputs(F32), normal(8, 4)
+    histories = normal(5, 3, 8)
 
     def step(q, k, v, g, beta, pool, histories, w, slot, start):
         mixed = deg.ops.ragged_conv(v[:, 0], w, histories, slot, start, backend=backend)

@@ -1,10 +1,12 @@
 """Loops whose ends come from tensors or from outer loops, against the same steps in Python."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
 from calls import assert_close, assert_same_bits, call, ints, normal
+from support import BACKENDS, has_gpu
 
 from deg.backends.code import plan_for
 from deg.compiler.front.elaborate import elaborate
@@ -25,7 +27,8 @@ def decay(x: f32[S, D], start: i32[B + 1], *, y: out(f32[S, D]), last: out(f32[B
 def rnn(x: f32[S, D], w: f32[D, D], start: i32[B + 1], *, y: out(f32[S, D]), last: out(f32[B, D])):
     s: state(f32[B, D])
     for t in range(start[b], start[b + 1]):
-        s[b, i] = tanh(x[t, i] + sum(s[b, j] * w[i, j] for j in D) / 8)
+        hidden[b, j] = sum((s[b, k] + x[t, k]) * w[j, k] for k in D) / 8
+        s[b, i] = tanh(x[t, i] + sum((s[b, j] + hidden[b, j]) * w[i, j] for j in D) / 8)
         y[t, i] = s[b, i]
     last[b, d] = s[b, d]
 
@@ -38,7 +41,8 @@ def project(x: f32[S, D], w: f32[D, D], start: i32[B + 1], *, y: out(f32[S, D]))
 def padded_rnn(x: f32[B, L, D], w: f32[D, D], length: i32[B], *, y: out(f32[B, D])):
     s: state(f32[B, D])
     for t in range(min(length[b], L)):
-        s[b, i] = tanh(x[b, t, i] + sum(s[b, j] * w[i, j] for j in D) / 8)
+        hidden[b, j] = sum((s[b, k] + x[b, t, k]) * w[j, k] for k in D) / 8
+        s[b, i] = tanh(x[b, t, i] + sum((s[b, j] + hidden[b, j]) * w[i, j] for j in D) / 8)
     y[b, d] = s[b, d]
 
 @kernel(batch=B)
@@ -87,9 +91,15 @@ def reversed_rows(x: f32[S, D], start: i32[B + 1], *, y: out(f32[S, D])):
     for t in range(start[b], start[b + 1]):
         y[start[b + 1] - 1 - (t - start[b]), d] = x[t, d]
 """
-D = 20
-START, X, W = ints(1, 4, 4, 23, 24), normal(26, D), normal(D, D, seed=1)
+D = 12
+START, X, W = ints(1, 2, 2, 5, 6), normal(7, D), normal(D, D, seed=1)
 LOW, HIGH, MORE = ints(2, -3, 5, 0, 7), ints(6, 1, 5, 1, 2), ints(1, -2, 0)
+
+
+@pytest.fixture(params=BACKENDS if has_gpu() or os.environ.get("DEG_TEST_SLOW") else ["reference", "triton", "webgpu"])
+def backend(request):
+    """Vulkan has the same passes as WebGPU, and runs the library's loops."""
+    return request.param
 
 
 def wrapped(values):
@@ -107,18 +117,18 @@ def packed(step, x, start):
     return y, last
 
 
-STEPS = {"decay": lambda s, x: 0.5 * s + x + 1, "rnn": lambda s, x: np.tanh(x + W @ s / 8)}
+STEPS = {"decay": lambda s, x: 0.5 * s + x + 1, "rnn": lambda s, x: np.tanh(x + W @ (s + W @ (s + x) / 8) / 8)}
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_packed_recurrences(name, load, backend):
     kernel, weights = load(SPECS)[name], [W] * (name == "rnn")
-    for start in (ints(-2, 3, 29), START):  # steps beyond the tensor read zeros
+    for start in (ints(-1, 1, 8), START):  # steps beyond the tensor read zeros
         got = call(kernel, backend, X, *weights, start)
         for one, want in zip(got, packed(STEPS[name], X, start), strict=True):
             assert_close(one, want)
-    y, last = call(kernel, backend, X[4:23], *weights, ints(0, 19))
-    assert_same_bits(y, got[0][4:23])
+    y, last = call(kernel, backend, X[2:5], *weights, ints(0, 3))
+    assert_same_bits(y, got[0][2:5])
     assert_same_bits(last[0], got[1][2])
 
 

@@ -291,7 +291,7 @@ class ShaderTiles(Rules):
     def carry(self, shape: CarryShape) -> CarryTile:
         """A row's columns are on eight neighbouring threads, in runs of four."""
         matrix = self.matrix(shape.dtype)
-        tall = self.room >= _staged_bytes(128, 64, 4) and self.threads == 256
+        tall = self.room >= _staged_bytes(128 if shape.square else 104, 64, 4) and self.threads == 256
         threads = 8 * self.target.subgroup if matrix else self.threads if tall else min(self.threads, 128)
         columns = Axis("column", 32, 4, 8, 4)
         tokens, inner = (

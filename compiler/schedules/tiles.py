@@ -212,6 +212,8 @@ class CarryShape:
     """Of the operands, if all have one 16-bit type; else f32."""
     operand_bytes: int = 0
     """Of the matrices that one step's products read from memory."""
+    square: bool = False
+    """Whether some product has a strip for its columns too, as one that gives a left operand has."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from functools import cache, partial
 from deg.compiler.ir.algebra import convert, maximum
 from deg.compiler.ir.bounds import Ranges
 from deg.compiler.ir.expr import BINDERS, Expr, const, walk
+from deg.compiler.ir.forms import Forms
 from deg.compiler.ir.program import Store, Tensor, expressions_of, map_store
 from deg.compiler.passes.fission import domain_of, with_operands
 from deg.compiler.schedules.parts.emit import Context
@@ -39,26 +40,13 @@ class _Cutter:
         self.context = context
         self.stores: list[Store] = []
         self.uses: Counter[int] = Counter()
-        self.numbers: dict[Hashable, int] = {}
         self.done: dict[Hashable, Expr] = {}
         self.made: dict[Hashable, tuple[Tensor, list[int]]] = {}
         """Each layer, with the index of its form that each of its axes stands for."""
-        self.depth, self.form = cache(self._depth), cache(self._form)
+        self.depth, self.form = cache(self._depth), Forms()
 
     def _depth(self, value: Expr) -> int:
         return (value.op in BINDERS) + max(map(self.depth, value.args)) if value.heavy else 0
-
-    def _form(self, value: Expr) -> tuple[int, tuple[Expr, ...]]:
-        """A number that values share if they differ only in the names of indices, and those indices as they appear."""
-        if value.op == "index":
-            return -1, (value,)
-        attr, bound = value.attr if value.op in BINDERS else (value.attr if value.args else value, None)
-        indices: dict[Expr, int] = {}
-        operands = []
-        for place, (number, own) in enumerate(map(self.form, value.args)):
-            at = [-1 if one is bound and place >= 2 else indices.setdefault(one, len(indices)) for one in own]
-            operands.append((number, *at))
-        return self.numbers.setdefault((value.op, value.dtype, attr, *operands), len(self.numbers)), tuple(indices)
 
     def visit(self, value: Expr, ranges: Ranges) -> Expr:
         if not value.heavy:

@@ -10,7 +10,7 @@ from functools import partial
 
 from deg.compiler.ir import ordering
 from deg.compiler.ir.algebra import maximum, minimum, replace, select
-from deg.compiler.ir.bounds import Ranges, most_terms, never_negative
+from deg.compiler.ir.bounds import Ranges, capacity, most_terms, never_negative
 from deg.compiler.ir.expr import Expr, const, fresh_index
 from deg.compiler.ir.program import Domain, Store, loads_in
 from deg.compiler.ir.reductions import combine, identity, in_turn, reduction
@@ -36,6 +36,8 @@ def _in_blocks(lifter: Lifter, value: Expr, ranges: Ranges) -> Expr:
     (kind, bound), (low, high, body) = value.attr, value.args
     rows, length = box_of(low.free | (body.free - {bound}), ranges), most_terms(low, high, ranges)
     if rows is None or length is None:
+        return value
+    if loads_in([low, high]) and length is not capacity(value, ranges):  # a loose bound, which the ends seldom reach
         return value
     place = fresh_index("block", [*ranges, bound])
     within = in_turn(bound.attr, [*ranges, bound])

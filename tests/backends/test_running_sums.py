@@ -82,6 +82,11 @@ def test_running_sums_of_running_sums(load, backend):
     assert (call(kernel, backend, x) == want).all()
 
 
+def test_a_loose_bound_on_an_end_from_a_tensor_sizes_no_table(load):
+    text = "@kernel\ndef k(x: i32[N], *, y: out(i32[N])):\n    y[n] = sum(x[j] for j in range(min(x[n], 2**28)))"
+    assert not plan_for(elaborate(load(text).k.spec, Variant((("N", 4),))), HOPPER).scratch
+
+
 def test_the_work_for_each_element_does_not_grow_with_the_row():
     plan = plan_for(elaborate(load_text(SPECS).growing.spec, Variant()), HOPPER)
     loops = {}

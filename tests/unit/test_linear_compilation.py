@@ -18,13 +18,14 @@ SHADERS = ("search", "conditions", "arithmetic", "steps")
 
 
 def compile_all(kind, count, target, width=32):
-    program = elaborate(parse_text(long_specs.text_of(kind, count))["f"], Variant((("N", width),)))
+    spec = parse_text(long_specs.text_of(kind, count))["f"]
+    program = elaborate(spec, Variant((("N", width),)))
 
     def action():
         plan = plan_for(program, target)
         for kernel in plan.kernels:
             (shader_for if target.is_shader else triton_for)(kernel, plan)
-        assert explanation(plan, "", with_ir=True) and repr(program.body[-1])
+        assert explanation(spec, plan, "", with_ir=True) and repr(program.body[-1])
 
     return calls_in(action)
 
@@ -47,7 +48,7 @@ def test_a_search_that_ends_a_range(compiled_backend):
     assert call(kernel, compiled_backend, edges, x).tolist() == call(kernel, "reference", edges, x).tolist() == [3, 21]
 
 
-@pytest.mark.parametrize("term", ["j", "x[j % N]"])
+@pytest.mark.parametrize("term", ["j + n", "x[j % N] + n"])
 def test_a_loose_bound_on_a_range_is_not_its_length(term):
     """Ends that are indices reach their bound, so a device that cuts loops short still refuses those."""
     text = "@kernel\ndef f(x: i32[N], *, y: out(i32[N])):\n    y[n] = sum({} for j in range({}))"

@@ -46,7 +46,8 @@ def shown(checkpoint, tokens):
     return checkpoint.tokenizer.decode(tokens).rstrip("\ufffd")
 
 
-def test_the_forks_stream_the_tokens_of_transformers_and_stop_ends_a_long_prompt(page, serve, site):
+def test_the_forks_stream_the_right_tokens_and_stop_ends_a_long_prompt(page, serve, site):
+    """All that generates is in one page, since compiling its shaders takes most of the time."""
     folder, theirs = site
     checkpoint, message = Checkpoint(folder / "llama"), "Größe 12, " * 6
     assert len(checkpoint.prompt(message)) > 70
@@ -62,19 +63,31 @@ def test_the_forks_stream_the_tokens_of_transformers_and_stop_ends_a_long_prompt
         const create = GPUDevice.prototype.createBuffer;
         window.made = 0;
         GPUDevice.prototype.createBuffer = function (how) { made += how.size; return create.call(this, how); };
+        const status = document.getElementById("status");
+        window.reports = 0;
+        const stop = () => document.getElementById("stop").click();
+        const onReport = () => status.textContent.endsWith("%") && ++reports === 3 && stop();
+        new MutationObserver(onReport).observe(status, { childList: true });
     }""")
     page.fill("#message", "1" * 16000)
     page.click("#go")
-    wait_for(page, "tokens: 1%")
-    page.click("#stop")
     wait_for(page, "Stopped")
+    assert page.evaluate("reports") <= 4
     cache_bytes = 16000 * 2 * 2 * 64 * 4
     assert cache_bytes < page.evaluate("made") < 3 * cache_bytes
     generate(page, message="1" * 20000)
     wait_for(page, "20000 positions")
 
+    page.set_input_files("#file", folder / "own.gguf")
+    expect(page.locator("#name")).to_have_text("own.gguf on deg", timeout=PATIENCE)
+    own = Checkpoint(folder / "own.gguf")
+    model = Model(deg.device("reference"), own.config, own.weights(), "f32")
+    want = shown(own, [token for [token] in Forks(model, own.prompt("a cat"), [0], 0, 6)])
+    [answer] = generate(page, message="a cat", forks=1, tokens=6, temperature=0)
+    assert len(want) >= 4 and answer.rstrip("\ufffd") == want
 
-def test_a_file_from_disk_runs_and_both_models_are_cached(page, serve, site, tmp_path):
+
+def test_both_models_are_cached_and_a_bad_file_is_named(page, serve, site, tmp_path):
     folder, fetched = site[0], []
     page.on("request", lambda request: request.url.endswith(".gguf") and fetched.append(request.url))
     page.goto(serve(folder / "site") + "/")
@@ -83,20 +96,13 @@ def test_a_file_from_disk_runs_and_both_models_are_cached(page, serve, site, tmp
         (lambda: page.set_input_files("#file", as_gguf(folder / "llama")), "llama.gguf"),
         (lambda: page.reload(timeout=PATIENCE), "llama.gguf"),
         (lambda: page.click("#forget"), "llama"),
-        (lambda: page.set_input_files("#file", folder / "own.gguf"), "own.gguf"),
     ]:
         action()
         expect(page.locator("#name")).to_have_text(f"{name} on deg", timeout=PATIENCE)
         wait_for(page, "Ready")
     assert len(fetched) == 1
 
-    own = Checkpoint(folder / "own.gguf")
-    model = Model(deg.device("reference"), own.config, own.weights(), "f32")
-    want = shown(own, [token for [token] in Forks(model, own.prompt("a cat"), [0], 0, 6)])
-    [answer] = generate(page, message="a cat", forks=1, tokens=6, temperature=0)
-    assert len(want) >= 4 and answer.rstrip("\ufffd") == want
-
-    (tmp_path / "cut.gguf").write_bytes(own.path.read_bytes()[:-99])
+    (tmp_path / "cut.gguf").write_bytes((folder / "own.gguf").read_bytes()[:-99])
     for path, message in [
         (tmp_path / "cut.gguf", "cut.gguf is cut short"),
         (folder / "site" / "page.js", "page.js is not a GGUF file"),

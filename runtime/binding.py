@@ -110,7 +110,8 @@ def bind(spec: Spec, arguments: Mapping[str, Any], packings: Mapping[str, Packin
 
 def distinct_on_host(spec: Spec, given: Mapping[str, Any]) -> list[str]:
     """The tensors whose values every call must check."""
-    return [name for name in spec.distinct if isinstance(given[name], np.ndarray) or getattr(given[name], "is_cpu", 0)]
+    slots = {name: given[name] for name in spec.distinct}
+    return [name for name, one in slots.items() if isinstance(one, np.ndarray) or getattr(one, "is_cpu", False)]
 
 
 def _would_saturate(argument: Any, declared: str) -> bool:

@@ -77,6 +77,8 @@ def _outside_offsets(loop: Loop, store: Store, places: Sequence[Expr]) -> Expr:
     at = loop.index + loop.first
     if not (row := loop.offsets_row) or store.guard is not loop.running or at not in store.subscripts:
         return const(True)
+    if any(load.attr.role != "in" for load in loads_in([loop.first])):  # the fill comes before any state has a value
+        return const(True)
     axis = store.subscripts.index(at)
     swept = {_sweeper(store, other) for other in range(len(places)) if other != axis}
     if len(swept) < len(places) - 1 or swept != store.domain.keys() - {row, loop.index}:

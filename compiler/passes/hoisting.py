@@ -171,7 +171,7 @@ class _Cutter:
             extent, first = (self.visit(end, ranges, None, moves) for end in (one.extent, one.first))
             body = tuple(self.statement(line, inner, moves) for line in one.body)
             return dataclasses.replace(one, extent=extent, first=first, body=body)
-        column, ranges = self.chunked and self.chunked.columns.get(one), {**steps, **ranges_of(one.domain)}
+        column, ranges = self.chunked.columns.get(one) if self.chunked else None, {**steps, **ranges_of(one.domain)}
         return map_store(one, partial(self.visit, ranges=ranges, column=column, moves=moves))
 
     def visit(self, value: Expr, ranges: Ranges, column: Expr | None, moves: bool, operand: bool = False) -> Expr:

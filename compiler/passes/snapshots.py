@@ -54,7 +54,7 @@ def _of_slots(pool: Tensor, program: Program, context: Context) -> Snapshot | No
     loads = [load for load in loads_in(expressions_of(stores_in(program.body))) if load.attr is pool]
     for axis in range(len(pool.shape)):
         reads = {_slot_read(load.args[axis], program) for load in loads}
-        if len(slots := {read and read.attr for read in reads}) == 1 and None not in slots:
+        if len(slots := {read.attr for read in reads if read}) == 1 and None not in reads:
             return _gathered(pool, axis, slots.pop(), context)
     return None
 

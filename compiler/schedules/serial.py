@@ -66,7 +66,7 @@ def schedule(loop: Loop, context: Context) -> tile.Kernel:
         for one, original in zip(body, originals, strict=True):
             begin()
             inside = list(stores_in([original]))
-            own = {index: place for axis, place in zip(slices, places, strict=True) for index in map(axis.get, inside)}
+            own = {axis[store]: place for axis, place in zip(slices, places, strict=True) for store in inside}
             if isinstance(one, Store):
                 sweep(one, steps | own)
                 code.add(tile.Barrier(publishes=True))
@@ -99,8 +99,8 @@ def _slices(loop: Loop, context: Context) -> list[Slice]:
     own = [store.tensor for store in stores if not store.tensor.is_argument]
     uses = {store: uses_of(store, set(map(name_of, own))) for store in stores}
     joined, ragged = Slots(), {row for one in loops_in([loop]) if one.is_ragged for row in one.rows}
-    for found in uses.values():
-        joined.join_by_index(found)
+    for some in uses.values():
+        joined.join_by_index(some)
 
     def index_in(store: Store, family: Slot) -> Expr | None:
         """The one index that every access of a state has on an axis of this family."""

@@ -158,10 +158,10 @@ def test_a_range_that_outgrows_its_estimate(open_session, tmp_path):
     path = tmp_path / "ranges.deg"
     path.write_text("""\
 @kernel(batch=B, dynamic=[N])
-@case(N=40, D=16, first=[3, 9], last=[1300, 30], pos=[20, 30])
-def f(q: f32[B, D], k: f32[N, D], first: i32[B], last: i32[B], pos: i32[B], *, o: out(f32[B, D])):
+@case(N=40, D=16, last=[1300, 30], pos=[20, 30])
+def f(q: f32[B, D], k: f32[N, D], last: i32[B], pos: i32[B], *, o: out(f32[B, D])):
     score[b, n] = sin(sum(q[b, d] * k[n, d] for d in D) * 9) / 3
-    o[b, e] = attend({score[b, n]: k[n, e] for n in range(max(first[b], pos[b] - 15), last[b])})
+    o[b, e] = attend({score[b, n]: k[n, e] for n in range(max(pos[b] - 15, 0), last[b])})
 """)
     kernel, session = deg.load(path).f, open_session(build(tmp_path, path))
     trial = Trial(kernel, kernel.spec, kernel.spec.cases[0])

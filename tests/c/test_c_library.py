@@ -69,6 +69,7 @@ def test_every_case_with_and_without_its_optional_tensors(name, tmp_path):
                 assert_the_runtimes_bits(host, checking.Trial(deg.ops[name], spec, case), without)
 
 
+@pytest.mark.skipif(not SLOW and not has_gpu(), reason="slow on a software driver; set DEG_TEST_SLOW=1")
 def test_cooperative_matrices():
     """On lavapipe there is no validation, since Debian 12's layers are older than the extension."""
     drivers = list(RECENT_TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))

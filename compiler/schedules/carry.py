@@ -5,6 +5,7 @@ states' inner axis or the tokens of a chunk, taken in *strips* of one tile's hei
 result from each strip of its right operand in turn, so the result of one can be the operand of the next.
 """
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -44,18 +45,23 @@ def schedule(body: Sequence[Statement], context: Context) -> list[Step]:
     lengths = [one.args[1].attr for one in sums if is_side(one.args[1])]
     tokens = max([one for one in lengths if one != inner] or [inner])
 
-    def kernel(dtype: str, operand_bytes: int) -> Kernel:
-        tile = context.tiler.carry(CarryShape(inner, tokens, columns, dtype, operand_bytes))
-        return _Workgroup(context, families, tile, in_place).kernel(body, dtype)
-
     # The tile follows the operands, which show only once a product's factors have been sorted into sides.
-    dots = [one for one in flatten(kernel("f32", 0).body) if isinstance(one, Dot)]
-    types, fetched = {one.left.dtype for one in dots}, {side for one in dots for side in (one.left, one.right)}
-    sizes = (
-        DTYPES[one.dtype].size * math.prod(axis.size for axis in axes_of(one)) for one in fetched if one.op == "fetch"
-    )
-    made = kernel(types.pop() if len(types) == 1 else "f32", sum(sizes))
+    shape = CarryShape(inner, tokens, columns, "f32")
+    trial = context.tiler.carry(shape)
+    shape = _with_operands_of(_Workgroup(context, families, trial, in_place).kernel(body, "f32"), trial, shape)
+    made = _Workgroup(context, families, context.tiler.carry(shape), in_place).kernel(body, shape.dtype)
     return [*(rows.schedule([store], context) for store in earlier), made]
+
+
+def _with_operands_of(kernel: Kernel, tile: CarryTile, shape: CarryShape) -> CarryShape:
+    dots = [one for one in flatten(kernel.body) if isinstance(one, Dot)]
+    types = {one.left.dtype for one in dots}
+    fetched = {side for one in dots for side in (one.left, one.right) if side.op == "fetch"}
+    size = sum(DTYPES[one.dtype].size * math.prod(axis.size for axis in axes_of(one)) for one in fetched)
+    square = any(one.target.attr.axes[1] in tile.across.values() for one in dots)
+    return dataclasses.replace(
+        shape, dtype=types.pop() if len(types) == 1 else "f32", operand_bytes=size, square=square
+    )
 
 
 class _Workgroup:

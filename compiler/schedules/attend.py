@@ -20,7 +20,7 @@ from deg.compiler.ir.plan import Branch, Step, first_of
 from deg.compiler.ir.program import Store, loads_in
 from deg.compiler.ir.tile import Kernel
 from deg.compiler.schedules import attend_listed
-from deg.compiler.schedules.attend_forms import MOST_SCRATCH, Forms, Partials
+from deg.compiler.schedules.attend_forms import MOST_SCRATCH, Forms, Partials, spare_states
 from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.parts.dispatches import side_by_side
 from deg.compiler.schedules.parts.emit import Context
@@ -70,7 +70,7 @@ def _parallel(forms: Forms, partials: Partials) -> list[Step]:
     ranged = forms.attention.ranged
     last, (most, tile), ending = ranged[-1], forms.tiles.parallel[0], []
     keys = forms.span(last)[0]
-    resumes = bool(last.before) and keys is not None
+    resumes = bool(last.before) and keys is not None and spare_states(tile) > 1
     steps = _chunks(forms, partials, ranged[:-1] if resumes else ranged)
     if resumes and keys is not None:
         # A few last keys, such as a fork's own, need neither slots nor a pass of their own to merge them.

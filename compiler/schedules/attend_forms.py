@@ -23,7 +23,12 @@ from deg.compiler.schedules.parts.softmax import ABSENT, EMPTY, State
 from deg.compiler.schedules.tiles import AttendTile, AttendTiles, RowsShape, RowsTile
 
 MOST_SCRATCH = 2**27  # bytes; beyond this, chunks are taken in turn, which needs none
-_RESUMED_AT_ONCE = 4  # slots whose loads are in flight together, beside a tile that is made for products
+_SPARE_REGISTERS = 64  # for the loads of slots, beside a tile that is made for products
+
+
+def spare_states(tile: AttendTile) -> int:
+    """How many more totals a tile has registers for."""
+    return _SPARE_REGISTERS * tile.threads // (tile.rows.size * tile.columns.size)
 
 
 @dataclass(frozen=True)
@@ -164,9 +169,9 @@ class Forms:
             sequence, (keys, span) = queries.sequence(segment), self.span(segment)
             position = code.let("position", sequence[-1].first_chunk(size))
             if segment.before:
-                with queries.seams(sequence, tile) as (active, pieces):
-                    enter(position, active)
-                    queries.take_seam(pieces, state, tile, self.dtype)
+                with queries.at_seam(sequence, tile) as wanted:
+                    enter(position, wanted.rows)
+                    queries.take_seam(sequence, wanted, state, tile, self.dtype)
             with (
                 queries.rounds(segment, self.whole_blocks(code, sequence[-1])) as this,
                 code.loop("chunk", block_start(this.first, this.origin, size), this.end, size, keys) as chunk,
@@ -184,9 +189,9 @@ class Forms:
         sequence = queries.sequence(segment)
         state = state or queries.running(self.taken_over(queries, tile, sequence, partials, equal(slot, 0)), tile)
         if segment.before:
-            with code.block(If(equal(slot, 0))), queries.seams(sequence, tile) as (_, pieces):
+            with code.block(If(equal(slot, 0))), queries.at_seam(sequence, tile) as wanted:
                 queries.stage([*segment.before, segment], tile, self.dtype)
-                queries.take_seam(pieces, state, tile, self.dtype)
+                queries.take_seam(sequence, wanted, state, tile, self.dtype)
         stretch, handing = sequence[-1], None
         if segment.end is not None:
             handing = code.variable("handing", stretch.passes_through(size) & equal(slot, 0), [queries.rows])
@@ -229,7 +234,7 @@ class Forms:
 
     def resume(self, tile: AttendTile, segment: Segment, partials: Partials) -> Kernel:
         """Merges the slots of the other segments, and then takes this one's chunks in turn."""
-        code, at_once = Emitter(self.context, tile.chains), min(self.tiles.merged_at_once, _RESUMED_AT_ONCE)
+        code, at_once = Emitter(self.context, tile.chains), min(self.tiles.merged_at_once, spare_states(tile))
         queries, _, groups = in_order(code, self.attention, (tile.rows, tile.columns), segment.own, const(1))
         merged, sequence = queries.empty_state("merged_"), queries.sequence(segment)
         queries.stage([*segment.before, segment], tile, self.dtype)

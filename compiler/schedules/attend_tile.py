@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from deg.compiler.dtypes import I32_MAX, I32_MIN
 from deg.compiler.ir import reductions
@@ -19,8 +19,8 @@ from deg.compiler.schedules.parts.emit import Emitter, zeroed
 from deg.compiler.schedules.parts.factors import Product
 from deg.compiler.schedules.parts.places import Place, Scope, extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, load_operand, run_products
-from deg.compiler.schedules.parts.rounds import Ends, Room, Round, block_start, rounds
-from deg.compiler.schedules.parts.seams import Piece, Stretch, seams, stretches, through_scalars
+from deg.compiler.schedules.parts.rounds import Ends, Room, Round, any_of, block_start, rounds
+from deg.compiler.schedules.parts.seams import Piece, Stretch, Wanted, meets_seam, seams, stretches, through_scalars
 from deg.compiler.schedules.parts.softmax import ABSENT, State
 from deg.compiler.schedules.tiles import AttendTile
 
@@ -48,6 +48,10 @@ def in_order(
     placed |= code.places.place(outer, which, const(True))
     queries = Queries(code, attention, axes, placed, row_ok, set(inner), strip)
     return queries, slot, slots * tiles * extent_of(outer) * strips
+
+
+def _is_whole(product: Product, axis: Axis) -> bool:
+    return (static(product.ends[1] - product.ends[0]) or I32_MAX) <= axis.size
 
 
 class Queries:
@@ -81,8 +85,19 @@ class Queries:
     def rounds(self, segment: Segment, ends: Ends, room: Room | None = None) -> AbstractContextManager[Round]:
         return rounds(self.code, segment, ends, self.scope, self.rows, self.row_ok, self.varying, room)
 
-    def seams(self, sequence: list[Stretch], tile: AttendTile) -> AbstractContextManager[tuple[Expr, list[Piece]]]:
-        return seams(self.code, sequence, self.scope, (self.rows, tile.keys), self.row_ok, self.varying)
+    @contextmanager
+    def at_seam(self, sequence: list[Stretch], tile: AttendTile) -> Iterator[Wanted]:
+        """Gives the rows that meet the seam where the last stretch begins, in a block that may be skipped if none do.
+
+        Where Triton holds the queries in registers, it would load a second copy of them for such a block.
+        """
+        rows = self.code.let("at_seam", self.row_ok & meets_seam(sequence, tile.keys.size))
+        wanted, skips = (
+            Wanted(rows, any_of(self.code, rows)),
+            tile.scarce_registers or self.code.context.target.is_shader,
+        )
+        with self.code.block(If(wanted.any if skips else const(True))):
+            yield wanted
 
     def terms(self, product: Product, axis: Axis, dtype: str) -> Terms:
         low, high = (self.code.value(end, self.scope) for end in product.ends)
@@ -95,7 +110,7 @@ class Queries:
             load_operand(self.code, product.left, product, side, self.terms(product, axis, dtype), const(0)): axis
             for segment in segments
             for product, axis in zip(segment.products, tile.depths, strict=False)
-            if (static(product.ends[1] - product.ends[0]) or I32_MAX) <= axis.size
+            if _is_whole(product, axis)
         }
         if tile.stage_queries and len(queries) <= len(tile.depths):
             for query, axis in queries.items():
@@ -131,22 +146,34 @@ class Queries:
         if running is not state:  # a row is in one round only, so the state's own mass is still 0 for those in this one
             code.set(state.mass, state.mass + running.summed(code, keys).mass)
 
-    def take_seam(self, pieces: Sequence[Piece], state: State, tile: AttendTile, dtype: str) -> None:
+    def take_seam(self, sequence: list[Stretch], wanted: Wanted, state: State, tile: AttendTile, dtype: str) -> None:
+        with seams(self.code, sequence, self.scope, (self.rows, tile.keys), wanted, self.varying) as pieces:
+            self.take_pieces(pieces, state, tile, dtype)
+
+    def take_pieces(self, pieces: Sequence[Piece], state: State, tile: AttendTile, dtype: str) -> None:
         """Takes one block, whose lanes come from several segments, into `state`."""
-        code, keys, score, reads = self.code, tile.keys, const(ABSENT), []
+        code, keys = self.code, tile.keys
+        score, reads = code.variable("score", const(ABSENT), [self.rows, keys]), []
         for piece in pieces:
             key, (low, high) = piece.block + keys.lane, self.limits(piece.segment)
-            inside = piece.inside & (key >= low) & (key < high)
-            scores, _, shared = self.scores(piece._replace(inside=inside), const(True), tile, dtype)
-            score = code.let("score", select(piece.inside, scores, score) if reads else scores)
+            read = piece._replace(inside=piece.inside & (key >= low) & (key < high))
+            # Queries that are read in parts would all stay in registers, from one piece to the next in a block.
+            with code.block(If(const(True) if self.holds(piece.segment, tile) else piece.block < high)):
+                scores, _, shared = self.scores(read, const(True), tile, dtype)
+                code.set(score, select(piece.inside, scores, score))
             reads.append(convert(code.value(piece.segment.value, shared), dtype))
+        seen = through_scalars(code, self.best(score) > ABSENT, keys)
         # A shader would widen a value to choose it, which might flush it, so there its bits are chosen.
         held = "i32" if code.context.target.is_shader else dtype
-        seen, chosen = through_scalars(code, self.best(score) > ABSENT, keys), const(0, held)
+        chosen = const(0, held)
         for piece, values in zip(pieces, reads, strict=True):
             chosen = select(seen & piece.inside, values if held == dtype else bitcast(values, held), chosen)
         values = chosen if held == dtype else bitcast(chosen, dtype)
         state.absorb(code, score, values, keys, self.log2_base, dtype if tile.round_weights else "f32")
+
+    def holds(self, segment: Segment, tile: AttendTile) -> bool:
+        """Whether a segment's products each take all their terms at once."""
+        return all(_is_whole(*pair) for pair in zip(segment.products, tile.depths, strict=False))
 
     def best(self, score: Expr) -> Expr:
         """Each key's highest score."""

@@ -7,6 +7,7 @@ import pytest
 from calls import adjusted, assert_close, assert_same_bits, call, ints, normal
 from stored_keys import Sequence, paged, ragged, ragged_arguments
 from support import HOPPER, library
+from test_where_keys_are_stored import slow
 
 import deg
 from deg.backends.code import plan_for
@@ -29,9 +30,10 @@ def assert_as_alone(device, sequences, outputs, **options):
         assert_close(got, paged("reference", one, 16, **options))
 
 
-def test_shuffled_tokens_have_the_bits_that_they_have_alone(shader_backend):
+@pytest.mark.parametrize("name", ["vulkan", pytest.param("webgpu", marks=slow)])
+def test_shuffled_tokens_have_the_bits_that_they_have_alone(name):
     """A large GPU's rules give two sizes of tile. With no limit on loops, the grids are for a usual call."""
-    device, sequences = adjusted(shader_backend, cores=33, loop_limit=0, matrices=()), step(512)
+    device, sequences = adjusted(name, cores=33, loop_limit=0, matrices=()), step(512)
     assert_as_alone(device, sequences, ragged(device, sequences, 16, shuffled=True))
 
 

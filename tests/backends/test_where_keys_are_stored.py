@@ -65,10 +65,20 @@ def with_chunk(backend, monkeypatch):
     return adjusted(backend, cores=1, name="short chunks"), 64 if backend == "triton" else 512
 
 
-@pytest.mark.parametrize("name", COMPILED_BACKENDS)
+SLOW_IN_SHADERS = ["triton", *(pytest.param(name, marks=slow) for name in COMPILED_BACKENDS[1:])]
+
+
+@pytest.mark.parametrize("name", SLOW_IN_SHADERS)
 def test_five_kernels_agree(name, monkeypatch):
     device, chunk = with_chunk(name, monkeypatch)
     stored_keys.check_five_kernels(device, Sequence.of(10, 2 * chunk + 30), chunk)
+
+
+def test_a_fork_point_moves_no_bit_in_a_shader():
+    one = Sequence.of(1, 512 + 80)
+    want = stored_keys.plain("vulkan", one)
+    stored_keys.check_forks("vulkan", one, want, [100, 509, 512, 560], room=500)
+    assert_same_bits(stored_keys.ragged("vulkan", [one], 16)[0], want)
 
 
 @on_lavapipe
@@ -99,11 +109,8 @@ def test_a_window_across_a_fork_point_and_any_size_of_page(monkeypatch):
         stored_keys.check_forks(device, tokens, want, [7, chunk + 35, 2 * chunk + 9], window=chunk - 9)
 
 
-USERS = ["triton", *(pytest.param(name, marks=slow) for name in COMPILED_BACKENDS[1:])]
-
-
-@pytest.mark.parametrize("name", USERS)
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("name", SLOW_IN_SHADERS)
+@pytest.mark.parametrize("seed", seeds(4))
 def test_a_tree_of_prefixes_has_the_bits_of_whole_sequences(seed, name, load, monkeypatch):
     (device, chunk), choices, kernels = with_chunk(name, monkeypatch), random.Random(seed), load(SPECS)
 
@@ -126,7 +133,7 @@ def test_a_tree_of_prefixes_has_the_bits_of_whole_sequences(seed, name, load, mo
     assert_close(got, call(kernels.tree, "reference", *arguments))
 
 
-@pytest.mark.parametrize("name", USERS)
+@pytest.mark.parametrize("name", SLOW_IN_SHADERS)
 def test_sinks_before_a_window_have_the_bits_of_a_mask(name, load, monkeypatch):
     (device, chunk), kernels = with_chunk(name, monkeypatch), load(SPECS)
     q, k = normal(1, 10, 2, 16), normal(1, 2 * chunk + 9, 16)

@@ -13,7 +13,7 @@ from deg.compiler.ir.algebra import apply, convert, equal, maximum, minimum, sel
 from deg.compiler.ir.expr import Expr, const
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.reductions import Reducer
-from deg.compiler.ir.tile import Axis, If, While
+from deg.compiler.ir.tile import Axis, While
 from deg.compiler.schedules.attention_form import Segment
 from deg.compiler.schedules.parts.emit import Emitter
 from deg.compiler.schedules.parts.places import Scope
@@ -89,38 +89,45 @@ class Piece(NamedTuple):
     """Each row's range."""
 
 
+class Wanted(NamedTuple):
+    rows: Expr
+    any: Expr
+
+
+def meets_seam(sequence: list[Stretch], block: int) -> Expr:
+    """Whether the last stretch begins at a seam that is its to take, and in which the row sees a key."""
+    sees = const(False)
+    for one, start in zip(sequence, _seam_in(sequence, block), strict=True):
+        sees |= maximum(one.ends.low, start) < minimum(one.ends.high, start + block)
+    return ~equal(sequence[-1].position % block, 0) & ~sequence[-1].passes_through(block) & sees
+
+
 @contextmanager
 def seams(
-    code: Emitter, sequence: list[Stretch], scope: Scope, axes: tuple[Axis, Axis], row_ok: Expr, varying: set[Expr]
-) -> Iterator[tuple[Expr, list[Piece]]]:
-    """Rounds over the seam at which the last stretch begins. Gives the rows that take part, and the seam's pieces."""
+    code: Emitter, sequence: list[Stretch], scope: Scope, axes: tuple[Axis, Axis], wanted: Wanted, varying: set[Expr]
+) -> Iterator[list[Piece]]:
+    """Rounds over the seam at which the last stretch begins, for the rows that are wanted."""
     (rows, keys), last, segments = axes, sequence[-1], [one.segment for one in sequence]
-    sees = const(False)
-    for one, start in zip(sequence, _seam_in(sequence, keys.size), strict=True):
-        sees |= maximum(one.ends.low, start) < minimum(one.ends.high, start + keys.size)
-    wanted = ~equal(last.position % keys.size, 0) & ~last.passes_through(keys.size)
-    waiting = code.variable("waiting", row_ok & wanted & sees, [rows])
-    more = code.variable("more", any_of(code, waiting))
+    waiting, more = code.variable("waiting", wanted.rows, [rows]), code.variable("more", wanted.any)
     # Rows must agree in all that places the seam. What follows from indices that they agree in needs no test.
     free = varying - last.segment.own
     placing = [part for one in segments for part in (*one.selectors, one.origin, one.end) if part and part.free & free]
     pickers = [one for one in scope if one in varying and any(one in segment.own for segment in segments)]
     picks = {one: code.let("selector", code.value(one, scope)) for one in dict.fromkeys([*pickers, *placing])}
-    # The `If` keeps what a compiler hoists out of the loop from tiles that have no seam.
-    with code.block(If(more)), code.block(While(more) if picks else If(const(True))):
+    with code.block(While(more)):
         active, shared = agreeing(code, picks, scope, varying, waiting)
         agreed, pieces = stretches(code, last.segment, shared), []
         for mine, one, start in zip(sequence, agreed, _seam_in(agreed, keys.size), strict=True):
             start = code.let("seam", start)
-            inside = keys.lane >= one.ends.origin - start if one.segment.before else const(True)
+            first, end = maximum(one.ends.origin - start, 0) if one.segment.before else const(0), const(keys.size)
             if one is not agreed[-1] and one.length is not None:
-                inside &= keys.lane < one.ends.origin + one.length - start
+                end = one.ends.origin + one.length - start
+            inside = (keys.lane >= first) & (keys.lane < end)
             high = code.let("my_high", select(active, mine.ends.high, mine.ends.low))
             pieces.append(Piece(one.segment, shared, start, inside, mine.ends.low, high))
-        yield active, pieces
-        if picks:
-            code.set(waiting, waiting & ~active)
-            code.set(more, any_of(code, waiting))
+        yield pieces
+        code.set(waiting, waiting & ~active)
+        code.set(more, any_of(code, waiting) if picks else const(False))
 
 
 def _seam_in(sequence: list[Stretch], block: int) -> list[Expr]:

@@ -169,6 +169,11 @@ class Trial:
 
     @cached_property
     def rows(self) -> list[int]:
+        """Those of `_rows_to_try` whose results alone are whole slices of the batch's."""
+        return [] if self._rows_share_outputs else self._rows_to_try
+
+    @cached_property
+    def _rows_to_try(self) -> list[int]:
         """The rows to try alone: those that mean the same alone, as the reference shows."""
         count = self.case.sizes[self.spec.batch] if self.spec.batch else 0
         return [row for row in sorted({count // 3, count - 1}) if count > 1 and self._stands_alone(row)]
@@ -210,13 +215,13 @@ class Trial:
         if self.tamed:  # huge values drown the rest in an error's norm, and NaN hides it
             tamed_error, invariant = self.tamed._check(backend)
             return max(error, tamed_error), invariant
-        for row in self.rows:
+        for row in self._rows_to_try:
             self.ensure_invariant(got, row, backend)
         if grown := self.grown:
             batched = run(self.kernel, self.spec, grown.arguments, backend)
-            for row in [0, *grown.rows[-1:]]:
+            for row in [0, *grown._rows_to_try[-1:]]:
                 grown.ensure_invariant(batched, row, backend)
-        return error, bool(self.rows or grown)
+        return error, bool(self._rows_to_try or grown)
 
     def error_of(self, got: Outputs) -> float:
         """The largest relative error, or Mismatch if one is over its tolerance."""

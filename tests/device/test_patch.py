@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from small_models import (
+    COMMON,
     FAMILIES,
     LEFT,
     LENGTHS,
@@ -203,6 +204,24 @@ def test_models_with_an_encoder_are_patched_too(kind):
     with deg.patch(model) as patch:
         assert_close(model(TOKENS, **given).last_hidden_state, want)
         assert patch.check()
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_the_text_model_within_a_multimodal_one_is_patched_and_its_tower_is_named(kind):
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    if kind == "gemma3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2}
+    else:
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 24}
+    text = COMMON | FAMILIES[f"{kind}_text"]
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).to(PLACE).eval()
+    want = generated(model).logits
+    with deg.patch(model) as patch:
+        assert_close(generated(model).logits, want)
+        assert list(patch.risks.values()) == ["does not run for text, so it is left whole"]
+        verdict = patch.check()
+    assert verdict, verdict
 
 
 def test_a_patched_model_compiles_whole():

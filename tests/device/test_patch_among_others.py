@@ -134,6 +134,17 @@ def test_undo_keeps_a_wrapper_that_holds_the_patched_forward():
     assert len(calls) == 1
 
 
+def test_accelerate_can_add_autocast_and_take_it_off_again(monkeypatch):
+    model = model_of("llama").model
+    monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
+    with deg.patch(model):
+        want, accelerator = model(TOKENS)[0], accelerate.Accelerator(mixed_precision="bf16")
+        prepared = accelerator.prepare(model)
+        assert not torch.equal(prepared(TOKENS)[0], want)
+        assert torch.equal(accelerator.unwrap_model(prepared, keep_fp32_wrapper=False)(TOKENS)[0], want)
+    assert_close(model(TOKENS)[0], want)
+
+
 def test_continuous_batching_is_refused_before_it_starts():
     model, settings = model_of("llama"), transformers.GenerationConfig(max_new_tokens=3)
     with deg.patch(model), pytest.raises(deg.ArgumentError, match="continuous batching takes only transformers' own"):

@@ -169,5 +169,7 @@ def _runs(run: Callable[..., Any], model: Any, sequence: Tensor, draw: Callable[
     output = run(_Place((1, first), 0, 0, range(first)), input_ids=sequence[None, :first], **caching)
     for at in range(first, length):
         given = {"input_ids": sequence[None, at : at + 1], "attention_mask": sequence.new_ones((1, at + 1))}
+        if hasattr(model.base_model, "get_rope_index"):  # or it would count on from the last call of `generate`
+            given["position_ids"] = sequence.new_full((1, 1), at)
         output = run(_Place((1, 1), 0, 0, range(at, at + 1)), **given, **cache_in(output), **caching)
     yield "decoded"

@@ -55,6 +55,9 @@ class Entrance:
             return self._run_packed(site, given, packed)
         if self.counts_positions and given.get("position_ids") is None and isinstance(mask, Tensor) and mask.ndim == 2:
             given["position_ids"] = _positions(mask, tokens, cache)
+        is_unpacked = given.get("position_ids") is None or masks.can_look(tokens)
+        if self.is_ragged and mask is None and cache is None and is_unpacked:
+            given["attention_mask"] = masks.no_padding(tokens)
         return site.original(**given)
 
     def _packing(self, site: Site, given: dict[str, Any], tokens: Tensor, cache: Any) -> Packing | None:
@@ -83,7 +86,7 @@ class Entrance:
             return _in_rows(site, given, packed)
         mask = given.get("attention_mask")
         if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):  # or transformers would build a whole one
-            given["attention_mask"] = torch.ones(packed.shape, dtype=torch.bool, device=packed.place)
+            given["attention_mask"] = masks.no_padding(packed.pos.view(packed.shape))
         return site.original(**given, **{packing.KEYWORD: packed})
 
 

@@ -78,6 +78,11 @@ def _window_of(request: dict[str, Any]) -> int | None:
     return size if request.get("allow_is_causal_skip") or request["q_length"] == 1 else None
 
 
+def no_padding(tokens: Tensor) -> Tensor:
+    """Given a mask, transformers looks for no packed sequences. This one's strides show that it hides nothing."""
+    return torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
+
+
 def can_look(tensor: Tensor) -> bool:
     """Reading a tensor waits for the GPU, which a graph cannot do."""
     return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
@@ -85,6 +90,8 @@ def can_look(tensor: Tensor) -> bool:
 
 def _look_at(padding: Tensor) -> tuple[bool, bool]:
     """Whether there may be any padding, and any between real tokens. transformers' own masks look too."""
+    if padding.stride(1) == 0:
+        return False, False
     if not can_look(padding):
         return True, True
     real = padding.cpu().numpy()

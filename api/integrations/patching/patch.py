@@ -61,7 +61,7 @@ class Patch:
     @property
     def swapped(self) -> dict[str, str]:
         """The kernels that each swapped module now runs, by the module's name."""
-        self.refresh()
+        self._look_again()
         return {
             name: self._choices[module].label for module, name in self._names.items() if self._choices[module].label
         }
@@ -69,7 +69,7 @@ class Patch:
     @property
     def risks(self) -> dict[str, str]:
         """Why a module could give a sequence other bits in another batch, by the module's name."""
-        self.refresh()
+        self._look_again()
         reasons = {module: self._choices[module].reason for module in self._names}
         for module in self._attentions if self.active else ():
             if (chosen := module.config._attn_implementation) not in attention.NAMES:
@@ -96,7 +96,7 @@ class Patch:
         """
         if not self.active:
             raise ArgumentError("this patch has been undone, so there is nothing to check")
-        self.refresh()
+        self._look_again()
         return comparison.compare(self.model, _outermost(self.model)[0], tokens)
 
     def undo(self) -> None:
@@ -105,9 +105,7 @@ class Patch:
         modules = {*self._choices, *self.model.modules()}
         self.active = False
         for module in modules:
-            sites.remove(module)
-            for name in (_HANDLE, attention.BACKEND_ATTRIBUTE, _CONTINUOUS):
-                vars(module).pop(name, None)
+            _release(module)
         self._configs.restore(modules)
 
     def refresh(self) -> None:
@@ -117,6 +115,11 @@ class Patch:
             if names != self._names:
                 self._apply(names)
             self._registrations = seen
+
+    def _look_again(self) -> None:
+        """Losing a layer registers nothing."""
+        self._registrations = -1
+        self.refresh()
 
     def note(self, module: nn.Module, reason: str) -> None:
         if module in self._choices and not self._choices[module].reason:
@@ -136,7 +139,9 @@ class Patch:
             choice.label = choice.layer.label if choice.layer and choice.layer.label else choice.label
             choice.reason = choice.reason or _plain_reason(module)
 
-        self._choices, self._names = self._choices | choices, names
+        for module in self._choices.keys() - choices.keys():
+            _release(module)
+        self._choices, self._names = choices, names
         for found in findings.values():
             if found.implementation:
                 self._configs.select(self.model.modules(), found.attentions, found.implementation)
@@ -219,6 +224,12 @@ def patch_model(model: nn.Module, backend: str | None, forwards: Forwards) -> Pa
     return patch
 
 
+def _release(module: nn.Module) -> None:
+    sites.remove(module)
+    for name in (_HANDLE, attention.BACKEND_ATTRIBUTE, _CONTINUOUS):
+        vars(module).pop(name, None)
+
+
 def _outermost(module: nn.Module) -> list[PreTrainedModel]:
     if isinstance(module, PreTrainedModel):
         return [module]
@@ -270,7 +281,7 @@ def _entrance(module: nn.Module, found: Findings, attends_only: bool) -> Callabl
     if not isinstance(module, PreTrainedModel) or hasattr(module, "get_rope_index"):
         return None
     parameters = inspect.signature(sites.own_forward(module)).parameters
-    if "labels" in parameters:
+    if "labels" in parameters and (module.base_model is not module or module.get_output_embeddings() is not None):
         return None if found.takes_packing else pass_on_packing
     names = tuple(name for name, one in parameters.items() if one.kind is one.POSITIONAL_OR_KEYWORD)
     counts = found.counts_slots and "position_ids" in names

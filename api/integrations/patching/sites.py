@@ -59,6 +59,16 @@ class Site:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     @property
+    def __func__(self) -> Callable[..., Any]:
+        """As a method has. accelerate wraps this to add autocast, and binds it again when it unwraps."""
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return (site_of(module) or self.previous or own_forward(module))(*args, **kwargs)
+
+        forward.__signature__ = inspect.signature(type(self.module).forward)  # type: ignore[attr-defined]
+        return forward
+
+    @property
     def __signature__(self) -> inspect.Signature:
         """`generate` and `Trainer` pass a model only what its `forward` names."""
         return inspect.signature(self.previous or own_forward(self.module))

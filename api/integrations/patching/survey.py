@@ -44,6 +44,8 @@ class Findings:
 
 def survey(model: PreTrainedModel, holder: nn.Module, chosen: Mapping[nn.Module, Layer]) -> Findings:
     """It tries deg's attention with ranges, then with whole masks, and then the model's own."""
+    if model.main_input_name != "input_ids":
+        return Findings(failure=f"it takes `{model.main_input_name}`")
     failure = ""
     for implementation in (*attention.NAMES, None):
         try:
@@ -114,8 +116,9 @@ class _Survey(Inline):
             cache = cache_in(model(**given, **self._accepted(use_cache=True)))
         extents, embedded = self._take_notes()
         if cache and not model.config.is_encoder_decoder:
+            step = inputs_for(model, tokens[:, :1], torch.cat([mask, mask[:, -1:]], dim=1))
             with self:
-                model(input_ids=tokens[:, :1], attention_mask=torch.cat([mask, mask[:, -1:]], dim=1), **cache)
+                model(**step, **cache, **self._accepted(position_ids=torch.tensor([[5], [4]])))
             found.decodes = True
             self._take_notes()
         if positions := self._accepted(position_ids=torch.arange(5)[None]):

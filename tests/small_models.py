@@ -9,6 +9,7 @@ import transformers
 from support import has_gpu
 
 PLACE = "cuda" if has_gpu() else "cpu"
+IS_THOROUGH = os.environ.get("DEG_TEST_FAMILIES") == "all"
 
 # transformers prefers these if they are installed. The original models should be plain torch, which is exact in f32.
 sys.modules.update(fla=None, causal_conv1d=None)
@@ -47,7 +48,7 @@ FAMILIES = {
     "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "cohere": {"use_qk_norm": True},
     "gpt_neox": {},
-    "gptj": {"rotary_dim": 4},
+    "starcoder2": {"sliding_window": 4, "residual_dropout": 0.0},
     "opt": {"ffn_dim": 43, "word_embed_proj_dim": 24, "dropout": 0.0},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 19},
     "qwen3_next": DELTA | EXPERTS | {"shared_expert_intermediate_size": 19},
@@ -75,7 +76,7 @@ LENGTHS = (5, 1, 3, 2)
 
 def some(*usual):
     """These families, or with DEG_TEST_FAMILIES=all, every one."""
-    return pytest.mark.parametrize("family", FAMILIES if os.environ.get("DEG_TEST_FAMILIES") == "all" else usual)
+    return pytest.mark.parametrize("family", FAMILIES if IS_THOROUGH else usual)
 
 
 def with_lora(model, **settings):

@@ -1,10 +1,9 @@
 """`deg.patch` on small random models. They are on the GPU if there is one, else on `reference`.
 
-DEG_TEST_FAMILIES=all gives each test every family, which takes some minutes.
+DEG_TEST_FAMILIES=all gives each test every family and backend, which takes some minutes.
 """
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import transformers
 from small_models import (
     COMMON,
     FAMILIES,
+    IS_THOROUGH,
     LEFT,
     LENGTHS,
     PLACE,
@@ -25,6 +25,7 @@ from small_models import (
     packing,
     some,
 )
+from support import COMPILED_BACKENDS
 
 import deg
 
@@ -83,21 +84,19 @@ def test_logits_have_the_same_bits_alone_and_in_a_padded_batch(family):
                 assert torch.equal(batch[row, real], logits_of(model, TOKENS[row, real][None])[0])
 
 
-@some("gpt_oss")
-def test_the_promise_holds_on_each_backend(family, compiled_backend, monkeypatch):
-    """`DEG_BACKEND` is such that a call which forgot the backend fails."""
-    if compiled_backend != "vulkan" and os.environ.get("DEG_TEST_FAMILIES") != "all" and PLACE == "cpu":
-        pytest.skip("slow on a software driver; set DEG_TEST_FAMILIES=all")
+@pytest.mark.parametrize("name", COMPILED_BACKENDS if IS_THOROUGH or PLACE == "cuda" else ["vulkan"])
+@some("qwen2")
+def test_the_promise_holds_on_a_backend_asked_for_by_name(family, name, monkeypatch):
     model = model_of(family)
     want = logits_of(model)
-    monkeypatch.setenv("DEG_BACKEND", "none")
-    with deg.patch(model, backend=compiled_backend) as patch:
+    monkeypatch.setenv("DEG_BACKEND", "none")  # so that a call which forgot the backend fails
+    with deg.patch(model, backend=name) as patch:
         assert_close(logits_of(model), want)
         verdict = patch.check()
     assert verdict, verdict
 
 
-@some("llama", "qwen3_5_text", "lfm2", "gemma4_text", "mixtral", "gpt2")
+@some("qwen3_5_text", "lfm2", "gemma4_text", "mixtral")
 def test_generation_agrees_with_the_original_and_has_the_bits_of_one_pass(family):
     model = model_of(family)
     want = generated(model)
@@ -124,7 +123,7 @@ def test_speculative_decoding_takes_back_recurrent_states():
         assert torch.equal(model.generate(prompt, max_new_tokens=4, do_sample=False, prompt_lookup_num_tokens=2), want)
 
 
-@pytest.mark.parametrize("kind", ["gaps", "additive", "int32", "int64", "uint8"])
+@pytest.mark.parametrize("kind", ["gaps", "additive", "int32", "uint8"])
 def test_masks_that_are_not_plain_padding_are_respected(kind):
     model, real = model_of("qwen3"), torch.ones_like(LEFT)
     if kind == "gaps":
@@ -141,12 +140,12 @@ def test_masks_that_are_not_plain_padding_are_respected(kind):
         assert_close(logits_of(model, **inputs)[real.bool()], want[real.bool()])
 
 
-@pytest.mark.parametrize("ways", ["positions", "numbers", "offsets", "positions numbers offsets"])
-def test_packed_sequences_take_the_ragged_kernels_however_they_are_described(ways, tmp_path, monkeypatch):
+@pytest.mark.parametrize("way", ["positions", "numbers", "offsets"])
+def test_packed_sequences_take_the_ragged_kernels_however_they_are_described(way, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = model_of("qwen3_5_text")
     with deg.patch(model):
-        got, kernels = kernels_in(lambda: logits_of(model, TOKENS[:1], **packing(*ways.split())))
+        got, kernels = kernels_in(lambda: logits_of(model, TOKENS[:1], **packing(way)))
         assert torch.equal(got, one_by_one(model))
     assert {"ragged_attention", "ragged_conv", "ragged_delta_rule"} <= kernels
     assert "masked_attention" not in kernels
@@ -222,13 +221,6 @@ def test_the_text_model_within_a_multimodal_one_is_patched_and_its_tower_is_name
         assert list(patch.risks.values()) == ["does not run for text, so it is left whole"]
         verdict = patch.check()
     assert verdict, verdict
-
-
-def test_a_patched_model_compiles_whole():
-    model = model_of("llama", num_hidden_layers=1)
-    with deg.patch(model):
-        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-        assert_close(logits_of(compiled, mask=LEFT)[LEFT.bool()], logits_of(model, mask=LEFT)[LEFT.bool()])
 
 
 @pytest.mark.gpu

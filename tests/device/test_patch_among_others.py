@@ -145,6 +145,31 @@ def test_accelerate_can_add_autocast_and_take_it_off_again(monkeypatch):
     assert_close(model(TOKENS)[0], want)
 
 
+def test_a_loaded_model_stays_patched_when_it_starts_to_train(tmp_path):
+    """With the `kernels` package installed, `train()` and `eval()` set the `forward` of every norm anew."""
+    model_of("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(PLACE)
+    uses_kernels = model.use_kernels
+    with deg.patch(model) as patch:
+        want = logits_of(model)
+        assert torch.equal(logits_of(model.train()), want)
+        assert torch.equal(logits_of(model.eval()), want)
+        assert not patch.risks
+    assert model.use_kernels == uses_kernels
+
+
+def test_a_forward_that_is_taken_away_comes_back_and_one_that_is_replaced_is_named():
+    model = model_of("llama")
+    with deg.patch(model) as patch:
+        want = logits_of(model)
+        del model.model.norm.forward
+        assert torch.equal(logits_of(model), want)
+        model.lm_head.forward = replacement = lambda x: x @ model.lm_head.weight.T
+        assert torch.equal(logits_of(model), want)
+        assert patch.risks == {"lm_head": "has a `forward` that other code has set"}
+    assert model.lm_head.forward is replacement
+
+
 def test_continuous_batching_is_refused_before_it_starts():
     model, settings = model_of("llama"), transformers.GenerationConfig(max_new_tokens=3)
     with deg.patch(model), pytest.raises(deg.ArgumentError, match="continuous batching takes only transformers' own"):

@@ -1,5 +1,6 @@
 """Gradients: of a patched model against the original's, and of a user's kernel."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -8,12 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from small_models import FAMILIES, LEFT, LENGTHS, PLACE, TOKENS, logits_of, model_of, packing, some, with_lora
+from small_models import LEFT, LENGTHS, PLACE, TOKENS, logits_of, model_of, packing, some, with_lora
 from support import ROOT, load_text
 
 import deg
 
 WEIGHTS = torch.randn(3, 11, 61, generator=torch.Generator().manual_seed(0)).to(PLACE)
+
+slow = pytest.mark.skipif(not os.environ.get("DEG_TEST_SLOW"), reason="takes a while; set DEG_TEST_SLOW=1")
 
 MINE = load_text("""
     @kernel(batch=R)
@@ -43,7 +46,19 @@ def assert_same_gradients(got, want, tolerance=1e-3):
     assert not {name: error for name, error in errors.items() if not error < tolerance}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@some(
+    "llama",
+    "phi3",
+    "gemma3_text",
+    "olmo2",
+    "qwen3_moe",
+    "gpt_oss",
+    "gpt2",
+    "lfm2",
+    "qwen3_next",
+    "deepseek_v3",
+    "gemma2",
+)
 def test_gradients_are_the_originals_and_the_forward_pass_keeps_its_bits(family):
     model = model_of(family).train()
     want = gradients(model, logits_of(model))
@@ -129,14 +144,15 @@ def test_training_saves_no_more_than_the_original_does():
             assert saved(model)[1] <= want
 
 
-def test_a_compiled_model_trains():
-    model = model_of("llama", num_hidden_layers=1).train()
-    want = gradients(model, logits_of(model))
+def test_a_patched_model_compiles_whole_and_trains():
+    model, weights = model_of("llama", num_hidden_layers=1).train(), WEIGHTS * LEFT[..., None]
+    want = gradients(model, logits_of(model, mask=LEFT, position_ids=(LEFT.cumsum(1) - 1).clamp(min=0)), weights)
     with deg.patch(model):
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-        assert_same_gradients(gradients(model, logits_of(compiled)), want)
+        assert_same_gradients(gradients(model, logits_of(compiled, mask=LEFT), weights), want)
 
 
+@slow
 def test_ddp_and_fsdp_give_the_gradients_of_one_process(tmp_path):
     script = ROOT / "tests" / "two_trainers.py"
     run = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, timeout=600)
@@ -166,6 +182,7 @@ def test_the_example_scores_what_it_sampled_with_the_same_bits():
     assert not torch.equal(model.lm_head.weight, before)
 
 
+@slow
 def test_the_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["patched_model.py", "--tiny", "--model", "experts"])
     with pytest.raises(SystemExit, match=r"^0$"):

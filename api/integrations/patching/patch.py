@@ -57,6 +57,8 @@ class Patch:
         self._attentions: list[Any] = []
         self._names: dict[nn.Module, str] = {}
         self._registrations = -1
+        self._set_forwards: list[Any] = []
+        self._had_hub_kernels: list[Any] = []
 
     @property
     def swapped(self) -> dict[str, str]:
@@ -107,14 +109,31 @@ class Patch:
         for module in modules:
             _release(module)
         self._configs.restore(modules)
+        for model in self._had_hub_kernels:
+            model.use_kernels = True
 
     def refresh(self) -> None:
-        """Takes in the layers that the model has gained, such as adapters. Each forward pass begins with this."""
-        if self._registrations != _registrations and self.active:
+        """Each forward pass begins with this. It takes in new layers, and any `forward` that others have set."""
+        is_disturbed = self._set_forwards != self._forwards_now()
+        if (is_disturbed or self._registrations != _registrations) and self.active:
             seen, names = _registrations, {module: name for name, module in self.model.named_modules()}
-            if names != self._names:
+            if is_disturbed or names != self._names:
                 self._apply(names)
-            self._registrations = seen
+            self._registrations, self._set_forwards = seen, self._forwards_now()
+
+    def _forwards_now(self) -> list[Any]:
+        return [module.__dict__.get("forward") for module in self._names]
+
+    def _begin(self) -> None:
+        """With the Hub's kernels on, transformers would put them in place of deg's at each `train()` and `eval()`."""
+        self._had_hub_kernels = [model for model in _outermost(self.model) if getattr(model, "use_kernels", False)]
+        try:
+            for model in self._had_hub_kernels:
+                model.use_kernels = False
+            self.refresh()
+        except BaseException:
+            self.undo()
+            raise
 
     def _look_again(self) -> None:
         """Losing a layer registers nothing."""
@@ -149,7 +168,7 @@ class Patch:
         vars(self.model)[_HANDLE] = self
         for module, choice in choices.items():
             if choice.layer or choice.need is not Need.NOTHING or sites.site_of(module):
-                site = sites.install(module, self, self.backend)
+                site = sites.install(module, self, self.backend, isinstance(module, PreTrainedModel))
                 site.layer, site.need = choice.layer, choice.need
             if configs.config_of(module) is not None:
                 vars(module)[attention.BACKEND_ATTRIBUTE] = self.backend
@@ -220,7 +239,7 @@ def patch_model(model: nn.Module, backend: str | None, forwards: Forwards) -> Pa
     if backend is not None:
         discovery.device(backend)
     patch = Patch(model, backend, forwards)
-    patch.refresh()
+    patch._begin()
     return patch
 
 
@@ -257,7 +276,7 @@ def _choose(root: PreTrainedModel, found: Findings, choices: dict[nn.Module, _Ch
         else:
             choice.need = found.needs.get(module, Need.NOTHING)
         choice.label = found.attentions.get(module) or ", ".join(found.kernels.get(module, ()))
-        choice.reason = found.reasons.get(module, "")
+        choice.reason = "has a `forward` that other code has set" if is_foreign else found.reasons.get(module, "")
         if choice.reason and found.failure and hasattr(module, "is_causal"):
             choice.reason += f" ({found.failure})"
         if choice.label == "masked_attention" and found.decodes and _trims_its_cache(module.config):

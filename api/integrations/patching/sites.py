@@ -91,14 +91,16 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
 
 def foreign_forward(module: nn.Module) -> Callable[..., Any] | None:
     """A `forward` that someone else set on this module. accelerate's hooks do not count: they only move tensors."""
-    site = site_of(module)
-    forward = site.previous if site else vars(module).get(_slot(module))
+    forward = vars(module).get(_slot(module))
+    if forward is not None and forward is site_of(module):
+        forward = forward.previous
     return None if forward is None or forward == own_forward(module) else forward
 
 
-def install(module: nn.Module, patch: Any, backend: Backend) -> Site:
-    site = site_of(module)
-    if site is None:
+def install(module: nn.Module, patch: Any, backend: Backend, under_wrappers: bool) -> Site:
+    """A site that another `forward` has displaced gets a new one on top, unless that is known to be a wrapper."""
+    site, current = site_of(module), vars(module).get(_slot(module))
+    if site is None or not (current is site or (under_wrappers and foreign_forward(module))):
         site = Site(module, patch, backend, foreign_forward(module))
         vars(module).update({_HELD: site, _slot(module): site})
     site.patch, site.backend = patch, backend

@@ -91,8 +91,8 @@ def own_forward(module: nn.Module) -> Callable[..., Any]:
 
 def foreign_forward(module: nn.Module) -> Callable[..., Any] | None:
     """A `forward` that someone else set on this module. accelerate's hooks do not count: they only move tensors."""
-    forward = vars(module).get(_slot(module))
-    if forward is not None and forward is site_of(module):
+    forward: Any = vars(module).get(_slot(module))
+    if isinstance(forward, Site) and forward is site_of(module):
         forward = forward.previous
     return None if forward is None or forward == own_forward(module) else forward
 

@@ -209,11 +209,11 @@ class Forms:
                 code.set(handing, handing | (reaches & equal(chunk, stretch.last_chunk(size))))
         number, whole = partials.first[segment] + slot, state.summed(code, tile.keys)
         if handing is not None:
-            wanted, handed = queries.row_ok & handing, const(partials.handed[segment])
-            partials.slots.put_statistics(queries, [number, *queries.at], const(ABSENT), const(0.0), wanted)
+            giving, handed = queries.row_ok & handing, const(partials.handed[segment])
+            partials.slots.put_statistics(queries, [number, *queries.at], const(ABSENT), const(0.0), giving)
             if partials.masses:
                 at = [handed, *queries.at, tile.keys.lane]
-                code.put(partials.masses, at, state.mass, wanted & queries.first_column)
+                code.put(partials.masses, at, state.mass, giving & queries.first_column)
             number = select(handing, partials.count + handed, number)
         partials.slots.put(queries, [number, *queries.at], whole)
         return self.kernel(code, groups, tile, f"a workgroup for each chunk of {size} keys")

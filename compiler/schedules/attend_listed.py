@@ -168,7 +168,7 @@ class _Listed:
         with _in_turn(code, first * tile.rows.size, total, grid * tile.rows.size) as number:
             row = number + tile.rows.lane
             merge = lists.merge(code, window, apply("quot", row, each), row < total)
-            token, slot, step, count = (code.let(name, one) for name, one in zip(merge._fields, merge, strict=True))
+            token, slot, step, count = merge.token, merge.first, merge.step, merge.count
             ok = code.let("row_ok", count > 0)
             scope = code.places.place(tokens.indices, token, ok) | code.places.place(rows, apply("rem", row, each), ok)
             queries = Queries(code, forms.attention, (tile.rows, tile.lanes), scope, ok, set(scope), strip)

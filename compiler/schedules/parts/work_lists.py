@@ -12,9 +12,8 @@ An item's first chunk may be any run of chunks from the sequence's start, since 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from deg.compiler.dtypes import I32_MIN
 from deg.compiler.ir.algebra import apply, ceil_div, convert, equal, maximum, minimum, select
@@ -71,7 +70,8 @@ def tokens_of(attention: Attention) -> Tokens | None:
     )
 
 
-class Item(NamedTuple):
+@dataclass(frozen=True)
+class Item:
     """One workgroup's work."""
 
     rank: Expr
@@ -84,7 +84,8 @@ class Item(NamedTuple):
     """Of its first token, or -1 if it has all its tokens' keys."""
 
 
-class Merge(NamedTuple):
+@dataclass(frozen=True)
+class Merge:
     """The slots of a token that was cut."""
 
     token: Expr
@@ -93,7 +94,8 @@ class Merge(NamedTuple):
     count: Expr
 
 
-class _Tile(NamedTuple):
+@dataclass(frozen=True)
+class _Tile:
     """What `sort` found, as `number` sees it."""
 
     count: Expr
@@ -163,7 +165,8 @@ class WorkLists:
         return Item(rank, count, select(number < later, stop - self.chunk, I32_MIN), stop, slot)
 
     def merge(self, code: Emitter, window: Expr, number: Expr, mask: Expr) -> Merge:
-        return Merge(*(self.read(code, window, _MERGES, number, field, mask) for field in range(4)))
+        names = enumerate(("token", "slot", "step", "count"))
+        return Merge(*(code.let(name, self.read(code, window, _MERGES, number, n, mask)) for n, name in names))
 
     def sort(self) -> Kernel:
         code, tile, total = Emitter(self.context), self.tile, self.tokens.count
@@ -223,7 +226,7 @@ class WorkLists:
 
         put(_ORDER, rank, [code.fetch(self.ranked, [const(0), start + rank], real)], real)
         mine = self.tile_at(code, start + rank, real)
-        mine, leads = mine._replace(size=select(real, mine.size, rank - size)), mine.count > 0
+        mine, leads = replace(mine, size=select(real, mine.size, rank - size)), mine.count > 0
         with code.block(If(any_of(code, leads | closing))):
             wanted, (tiles, later, slot, merges) = self.ahead_of(code, mine, rank, start, size)
             put(_ORDER, mine.size, [tiles, minimum(later, self.slots), merges], closing, first=1)
@@ -268,7 +271,7 @@ class WorkLists:
             its = self.tile_at(code, start + other, other < size)
             before = (its.count > 0) & ((its.length > mine.length) | (equal(its.length, mine.length) & (other < rank)))
             alike, cut = before & equal(its.size, mine.size), convert(is_cut(its), "i32")
-            more = (alike, 1), (alike, cut * (its.chunks - 1)), (before, cut * its.chunks * its.count)
+            more = (alike, const(1)), (alike, cut * (its.chunks - 1)), (before, cut * its.chunks * its.count)
             for total, (counts, amount) in zip(sums, (*more, (before, cut * its.count)), strict=True):
                 code.set(total, total + select(counts, amount, 0))
         return code.let("cut", is_cut(mine)), [code.reduce("sum", Reducer.SUM, one, [tile.lanes]) for one in sums]

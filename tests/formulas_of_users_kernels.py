@@ -79,6 +79,16 @@ def rwkv6(a):
     return {"y": torch.stack(outputs, 1), "memory": memory}
 
 
+def mamba2(a):
+    keys, queries = (one.repeat_interleave(a.x.shape[2] // one.shape[2], 2) for one in (a.keys, a.queries))
+    memory, outputs = a.memory, []
+    for x, step, key, query in zip(*(one.unbind(1) for one in (a.x, F.softplus(a.dt), keys, queries)), strict=True):
+        kept = (-step * a.log_rate.exp()).exp()
+        memory = kept[..., None, None] * memory + torch.einsum("bh,bhp,bhn->bhpn", step, x, key)
+        outputs.append(torch.einsum("bhpn,bhn->bhp", memory, query))
+    return {"y": torch.stack(outputs, 1), "memory": memory}
+
+
 def lstm(a):
     width = a.w.shape[1]
     layer = torch.nn.LSTM(4 * width, width, bias=False, dtype=torch.float64).requires_grad_(False)

@@ -75,6 +75,11 @@ class ShaderTiles(Rules):
         """Whether this GPU has the cores, and so most likely the registers, for large tiles."""
         return self.target.cores > 32 and self.threads == 256
 
+    @property
+    def software(self) -> bool:
+        """Only Mesa's driver for CPUs limits loops. It takes far longer to unroll a product than to run it."""
+        return bool(self.target.loop_limit)
+
     def matrix(self, dtype: str) -> MatrixShape | None:
         target = self.target
         usable = [one for one in target.matrices if one.dtype == dtype and one.m == one.n == one.k and one.m in (8, 16)]
@@ -193,7 +198,7 @@ class ShaderTiles(Rules):
             lanes,
             _in_registers("k", depth),
             threads,
-            options=ShaderOptions(InRegisters(False, transposed, self.large), hoists=shape.grouped),
+            options=ShaderOptions(InRegisters(False, transposed, self.large, self.software), hoists=shape.grouped),
             clamps_rows=shape.grouped,
         )
 
@@ -272,7 +277,7 @@ class ShaderTiles(Rules):
             depths = [min(depth, max(depths) // 2) for depth in depths]
         key_axis = Axis("key", keys, 1, lanes, 4)
         column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 4 if matrix else 8))
-        dots = InFragments(*matrix, spare=2) if matrix else InRegisters(packed=True, unrolled=self.large)
+        dots = InFragments(*matrix, spare=2) if matrix else InRegisters(True, False, self.large, self.software)
         return AttendTile(
             _beside("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths),
             column_axis, threads, round_weights=bool(matrix), stage_queries=stays, deferred_mass=True,

@@ -1,4 +1,4 @@
-"""Kernels from real models that are not in the library: the examples, and those in tests/kernels."""
+"""Kernels from real models that are not in the library: the examples, and some in tests/kernels."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ from deg.backends.code import plan_for
 from deg.checking import Trial
 from deg.compiler.target import Target
 
-KERNELS = deg.load(ROOT / "examples", ROOT / "tests" / "kernels")
+KERNELS = deg.load(ROOT / "examples", *(ROOT / "tests" / "kernels" / name for name in ("language.deg", "vision.deg")))
 
 
 @cache

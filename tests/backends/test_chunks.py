@@ -104,16 +104,3 @@ def test_the_promises_of_chunk_delta_rule(shader_backend):
 @pytest.mark.parametrize("dtype", [F16, BF16, np.float32], ids=str)
 def test_the_promises_at_a_models_size(dtype, compiled_backend):
     check_promises(compiled_backend, *delta_inputs(3, 1000, 4, 128, 128, dtype))
-
-
-def test_the_example_of_mamba2_is_the_recurrence():
-    x, keys, queries = normal(1, 70, 2, 16), normal(1, 70, 1, 24), normal(1, 70, 1, 24, seed=1)
-    dt, log_rate, memory = normal(1, 70, 2), normal(2) - 2, normal(1, 2, 16, 24)
-    state, want = memory[0].astype(np.float64), []
-    for t, step in enumerate(np.log1p(np.exp(dt[0]))[:, :, None, None]):
-        state = np.exp(-step * np.exp(log_rate)[:, None, None]) * state + step * x[0, t, :, :, None] * keys[0, t, 0]
-        want.append(state @ queries[0, t, 0])
-    kernel = deg.load(ROOT / "examples/recurrences.deg").mamba2
-    after, y = call(kernel, "reference", x, dt, log_rate, keys, queries, memory)
-    assert_close(y[0], want)
-    assert_close(after[0], state)

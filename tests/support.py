@@ -45,9 +45,19 @@ def library():
     return load_specs([SPECS])
 
 
+def is_thorough():
+    """Whether to run what a software driver is slow to compile."""
+    return bool(os.environ.get("DEG_TEST_SLOW")) or has_gpu()
+
+
+def in_turn(number):
+    """Every backend, but that the two which share their shaders' algorithms take turns, unless the run is thorough."""
+    return BACKENDS if is_thorough() else ("reference", "triton", SHADER_BACKENDS[number % 2])
+
+
 def on(*usual):
     """Parametrises a test that is slow to compile by these backends; with a GPU or DEG_TEST_SLOW=1, by all."""
-    return pytest.mark.parametrize("backend", BACKENDS if os.environ.get("DEG_TEST_SLOW") or has_gpu() else usual)
+    return pytest.mark.parametrize("backend", BACKENDS if is_thorough() else usual)
 
 
 def seeds(count):

@@ -156,17 +156,15 @@ class _Workgroup:
         axes, upright = axes_of(*(scope[one].value for one in total.free)), self.tile.across.keys()
         if len(axes) == 1 and axes[0] in upright and state_loads([total]):
             axes = (*axes, self.tile.columns)  # a state that is a vector stands for a matrix of equal columns
-        if (
-            [axis in upright for axis in axes] != [True, False]
-            or total.args[0] is not const(0)
-            or not is_side(total.args[1])
-        ):
+        # A state's rows lie across threads, so a sum over them is a product however few they are.
+        tiled = is_side(total.args[1]) or self.axis_for(total) is self.tile.inner
+        if [axis in upright for axis in axes] != [True, False] or total.args[0] is not const(0) or not tiled:
             return None
 
         def along(axis: Axis, value: Expr) -> bool:
             return any(axis in axes_of(scope[one].value) for one in value.free if one is not total.attr[1])
 
-        found = separate(total, lambda factor: not along(axes[0], factor))
+        found = separate(total, lambda factor: not along(axes[0], factor), shortest=1)
         if not found or along(axes[1], found.left):
             return None
         return self.multiply(found, axes, scope) * self.code.value(found.outside, scope)

@@ -1,12 +1,11 @@
 """Recurrences in chunks: their results, the schedules that they get, and the bits that `chunk_delta_rule` promises."""
 
-import os
 from functools import cache
 
 import numpy as np
 import pytest
-from calls import assert_close, assert_passes, assert_same_bits, call, ints, normal
-from support import BF16, F16, HOPPER, ROOT, has_gpu
+from calls import assert_close, assert_passes, assert_same_bits, call, ints, normal, trial_of
+from support import BF16, F16, HOPPER, ROOT, is_thorough
 
 import deg
 from deg.backends.code import plan_for
@@ -29,7 +28,7 @@ KERNELS = {
     "block_sums": ("scan", "vulkan"),
     "two_levels": ("scan", "webgpu"),
 }
-EVERYWHERE = has_gpu() or os.environ.get("DEG_TEST_SLOW")
+EVERYWHERE = is_thorough()
 RUNS = [
     (name, one)
     for name, (_, own) in KERNELS.items()
@@ -104,3 +103,10 @@ def test_the_promises_of_chunk_delta_rule(shader_backend):
 @pytest.mark.parametrize("dtype", [F16, BF16, np.float32], ids=str)
 def test_the_promises_at_a_models_size(dtype, compiled_backend):
     check_promises(compiled_backend, *delta_inputs(3, 1000, 4, 128, 128, dtype))
+
+
+@pytest.mark.parametrize(("keys", "values"), [(1, 3), (8, 8)])
+def test_a_small_state_is_carried_as_a_large_one_is(keys, values):
+    small = trial_of(deg.ops.chunk_delta_rule, B=1, L=70, H=1, HV=1, K=keys, V=values, N=1, h0_idx=[0])
+    assert plan_for(small.program, Target("wgsl")).kernels[-1].schedule == "carry"
+    assert_passes(small, "triton")

@@ -6,15 +6,16 @@ import formulas
 import pytest
 from calls import assert_passes, trial_of
 from formulas import assert_follows_formula
-from support import library
+from support import BACKENDS, in_turn, library
 
 import deg
 from deg.checking import Trial, run
 
 CASES = [
-    pytest.param(name, number, id="-".join([name, str(number), *dict.fromkeys(case.types.values())]))
-    for name, spec in library().items()
+    pytest.param(name, number, backend, id="-".join([backend, name, str(number), *dict.fromkeys(case.types.values())]))
+    for place, (name, spec) in enumerate(library().items())
     for number, case in enumerate(spec.cases)
+    for backend in (in_turn(place + number) if len(spec.cases) > 1 else BACKENDS)
 ]
 
 
@@ -24,7 +25,7 @@ def library_trial(name, number):
     return Trial(kernel, kernel.spec, kernel.spec.cases[number])
 
 
-@pytest.mark.parametrize(("name", "number"), CASES)
+@pytest.mark.parametrize(("name", "number", "backend"), CASES)
 def test_case(name, number, backend):
     trial = library_trial(name, number)
     assert_follows_formula(getattr(formulas, name), trial, assert_passes(trial, backend))

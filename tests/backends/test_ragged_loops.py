@@ -1,12 +1,11 @@
 """Loops whose ends come from tensors or from outer loops, against the same steps in Python."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
 from calls import assert_close, assert_same_bits, call, ints, normal
-from support import BACKENDS, has_gpu
+from support import BACKENDS, is_thorough
 
 from deg.backends.code import plan_for
 from deg.compiler.front.elaborate import elaborate
@@ -96,7 +95,7 @@ START, X, W = ints(1, 2, 2, 5, 6), normal(7, D), normal(D, D, seed=1)
 LOW, HIGH, MORE = ints(2, -3, 5, 0, 7), ints(6, 1, 5, 1, 2), ints(1, -2, 0)
 
 
-@pytest.fixture(params=BACKENDS if has_gpu() or os.environ.get("DEG_TEST_SLOW") else ["reference", "triton", "webgpu"])
+@pytest.fixture(params=BACKENDS if is_thorough() else ["reference", "triton", "webgpu"])
 def backend(request):
     """Vulkan has the same passes as WebGPU, and runs the library's loops."""
     return request.param

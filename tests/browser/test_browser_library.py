@@ -3,19 +3,24 @@
 import numpy as np
 import pytest
 from harness import build, manifest_of
-from support import library
+from support import is_thorough, library
 
 import deg
 from deg.backends.build.manifest import dispatches_in
 from deg.checking import Trial, batch_row
 from deg.samples import arguments_for, describe
 
-# A kernel's first case leaves its types open, and so stands for one case in each of them.
+
+def cases_of(spec, turn):
+    """A kernel's first case leaves its types open, and so stands for one in each. Kernels take those in turn."""
+    cases = [case for case in spec.cases if case.sizes == spec.cases[0].sizes]
+    return cases if is_thorough() else [cases[turn % len(cases)]]
+
+
 CASES = [
     pytest.param(spec, case, id=f"{name} {describe(case)}")
-    for name, spec in library().items()
-    for case in spec.cases
-    if case.sizes == spec.cases[0].sizes
+    for turn, (name, spec) in enumerate(library().items())
+    for case in cases_of(spec, turn)
 ]
 
 
@@ -84,8 +89,8 @@ def test_a_device_gets_the_form_that_suits_it_and_no_other_shader(open_session, 
 def test_an_output_can_be_the_input_that_it_reuses(portable, name):
     spec = library()[name]
     arguments = arguments_for(spec, spec.cases[0])
-    if name == "fork_delta_rule":  # in place, each row must start from its own state
-        arguments |= {"h0": arguments["h0"][arguments["h0_idx"]], "h0_idx": np.arange(3, dtype=np.int32)}
+    if (rows := arguments.get("h0_idx")) is not None:  # in place, each row must start from its own state
+        arguments |= {"h0": arguments["h0"][rows], "h0_idx": np.arange(len(rows), dtype=np.int32)}
     shared = {output: arguments[one.reuses] for output, one in spec.parameters.items() if one.reuses}
     assert_same_bits(portable.call(spec, arguments | shared), portable.call(spec, arguments))
 

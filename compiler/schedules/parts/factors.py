@@ -43,12 +43,12 @@ class Product:
         return self.reduction.args[0], self.reduction.args[1]
 
 
-def factors_of(reduction: Expr) -> list[Expr]:
+def factors_of(reduction: Expr, shortest: int = SHORTEST) -> list[Expr]:
     """The factors of a float sum's term; none for any other node."""
     if reduction.op != "reduce" or reduction.attr[0] != "sum" or reduction.dtype != "f32":
         return []
     length = static(reduction.args[1] - reduction.args[0])
-    if length is not None and length < SHORTEST:
+    if length is not None and length < shortest:
         return []
     return flat_product(reduction.args[2])
 
@@ -70,10 +70,10 @@ def flat_product(value: Expr) -> list[Expr]:
     return [] if pending else found
 
 
-def separate(reduction: Expr, is_right: Callable[[Expr], bool]) -> Product | None:
+def separate(reduction: Expr, is_right: Callable[[Expr], bool], shortest: int = SHORTEST) -> Product | None:
     """Sorts the factors of a sum into two sides. Those that are the same for every term go outside."""
     sides: tuple[list[Expr], ...] = ([], [], [])
-    for factor in factors_of(reduction):
+    for factor in factors_of(reduction, shortest):
         sides[2 if reduction.attr[1] not in factor.free else is_right(factor)].append(factor)
     if not (sides[0] and sides[1]):
         return None

@@ -115,7 +115,7 @@ class TritonTiles(ProductTiles):
         """Eight warps share the accumulators, and the queries are read in pieces, so that nothing is spilled."""
         rows, keys, piece = (64, 16, 32) if shape.dtype != "f32" else (16, 16, 64)
         depths = tuple(Axis("d", clamp(power_of_two(depth or 64), 16, piece), 2) for depth in shape.depths)
-        columns = Axis("column", clamp(power_of_two(shape.width or 64), 16, 64 if shape.gathers else 128), 3)
+        columns = Axis("column", clamp(power_of_two(shape.width or 64), 16, 64), 3)
         tile = AttendTile(Axis("query", rows, 0), Axis("key", keys, 1), depths, columns, 256, 2, True, options=_ALONE)
         return AttendTiles(_SPLIT, ((None, tile),), tile, 4, _ALONE)
 

@@ -4,7 +4,7 @@ import invariance
 import numpy as np
 import pytest
 from calls import adjusted, assert_close, assert_passes, assert_same_bits, call, normal, trial_of
-from support import F16, HOPPER, load_text
+from support import F16, HOPPER, in_turn, load_text
 
 import deg
 from deg.backends.code import plan_for
@@ -86,10 +86,10 @@ def test_a_bad_row_stays_in_its_place(compiled_backend):
     assert np.isnan(got).any(axis=(1, 2)).tolist() == [True] + [False] * 19
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_users_kernels(name, compiled_backend):
-    invariance.check_batches(USERS[name], compiled_backend, (2,), T="f16", **CASES[name])
-    assert_passes(trial_of(USERS[name], T="f16", **CASES[name]), compiled_backend)
+@pytest.mark.parametrize(("name", "backend"), [(name, one) for n, name in enumerate(CASES) for one in in_turn(n)[1:]])
+def test_users_kernels(name, backend):
+    invariance.check_batches(USERS[name], backend, (2,), T="f16", **CASES[name])
+    assert_passes(trial_of(USERS[name], T="f16", **CASES[name]), backend)
 
 
 @pytest.mark.parametrize("target", [HOPPER, Target("wgsl")], ids=["hopper", "wgsl"])

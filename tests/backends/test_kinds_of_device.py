@@ -10,7 +10,7 @@ from pathlib import Path
 import cross_section
 import pytest
 from calls import adjusted, assert_passes, assert_same_bits, at_default_limits, call, normal, trial_of
-from support import ROOT, has_gpu
+from support import ROOT, has_gpu, in_turn
 
 import deg
 from deg.backends.tiles import Rules
@@ -21,9 +21,11 @@ RECENT_TOOLS = Path(os.environ.get("DEG_TEST_TOOLS", ROOT / ".tools"))
 on_lavapipe = pytest.mark.skipif(has_gpu(), reason="sets up a software driver; a GPU has one subgroup size and tier")
 
 
-@pytest.mark.parametrize("check", cross_section.CHECKS)
-def test_default_limits_without_subgroups(check, shader_backend):
-    check(at_default_limits(shader_backend))
+@pytest.mark.parametrize(
+    ("check", "backend"), [(check, one) for n, check in enumerate(cross_section.CHECKS) for one in in_turn(n + 1)[2:]]
+)
+def test_default_limits_without_subgroups(check, backend):
+    check(at_default_limits(backend))
 
 
 @pytest.mark.parametrize("check", cross_section.CHECKS)

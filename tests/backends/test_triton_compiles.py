@@ -122,11 +122,11 @@ def check_resources(kernels, plan, gpu):
 
 
 def compile_library(gpu):
-    """Compiles each kernel's last case, which is a 16-bit one. Of many tiles, it takes the smallest and the largest."""
+    """Compiles each kernel's last case, which is a 16-bit one. Of a schedule's tiles, it takes the largest."""
     for name, spec in library().items():
         plan = plan_for(elaborate(spec, variant_of(spec, spec.cases[-1])), GPUS[gpu][1])
-        products = [kernel for kernel in plan.kernels if kernel.schedule == "contract"]
-        check_resources([one for one in plan.kernels if one not in products[1:-1]], plan, gpu)
+        largest = {kernel.schedule: kernel for kernel in plan.kernels}
+        check_resources(plan.kernels if os.environ.get("DEG_TEST_SLOW") else largest.values(), plan, gpu)
         print(name)
 
 

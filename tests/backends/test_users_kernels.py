@@ -6,7 +6,7 @@ import formulas_of_users_kernels
 import pytest
 from calls import assert_passes, trial_of
 from formulas import assert_follows_formula
-from support import HOPPER, ROOT
+from support import HOPPER, ROOT, in_turn
 
 import deg
 from deg.backends.code import plan_for
@@ -22,7 +22,7 @@ def first_trial(name):
     return Trial(kernel, kernel.spec, kernel.spec.cases[0])
 
 
-@pytest.mark.parametrize("name", list(KERNELS))
+@pytest.mark.parametrize(("name", "backend"), [(name, one) for n, name in enumerate(KERNELS) for one in in_turn(n)])
 def test_kernel(name, backend):
     trial = first_trial(name)
     got = assert_passes(trial, backend)

@@ -54,8 +54,9 @@ def targets_after_cross_section(backends, **environment):
 
 
 @on_lavapipe
-@pytest.mark.parametrize(("size", "backends"), [(4, ["vulkan", "webgpu"]), (8, ["vulkan"]), (16, ["vulkan"])], ids=str)
+@pytest.mark.parametrize(("size", "backends"), [(4, ["vulkan", "webgpu"]), (16, ["vulkan"])], ids=str)
 def test_subgroup_sizes(size, backends):
+    """The other tests have lavapipe's usual 8."""
     targets = targets_after_cross_section(backends, LP_NATIVE_VECTOR_WIDTH=str(32 * size))
     assert targets[0]["subgroup"] == size
 

@@ -15,8 +15,8 @@ from deg.compiler.ir import reductions
 from deg.compiler.ir.algebra import all_of, conjuncts, select
 from deg.compiler.ir.bounds import Ranges, host_limit, most_terms, never_negative
 from deg.compiler.ir.expr import Expr, const, static
-from deg.compiler.ir.program import Domain, Loop, Statement, Store, loops_in, map_store, stores_in
-from deg.compiler.passes.fission import with_operands
+from deg.compiler.ir.program import Domain, Loop, Statement, Store, loops_in, stores_in
+from deg.compiler.passes.lifting import Lifter
 from deg.compiler.passes.stateless import along_memory
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.parts.emit import Context
@@ -55,7 +55,7 @@ def as_chunked(body: Sequence[Statement], context: Context) -> Chunked | None:
         uses = uses_of(one, families.states)
         if not (column := next((at for at, slot, _ in uses if families.root(slot) == families.column), None)):
             return one
-        new = map_store(one, partial(_Squarer(column).visit, ranges=ranges_of(one.domain)))
+        (new,) = Lifter(context).rewrite([one], partial(_squared, column))
         columns[new] = column
         return new
 
@@ -102,44 +102,30 @@ def _at_once(inner: Loop, outer: Loop, context: Context) -> Iterator[Statement]:
         yield inner
 
 
-class _Squarer:
-    """Turns the ends and filters of each product's range into zeros in its factors."""
-
-    def __init__(self, column: Expr) -> None:
-        self.column = column
-        self.done: dict[tuple[object, ...], Expr] = {}
-
-    def visit(self, value: Expr, ranges: Ranges) -> Expr:
-        if not value.heavy:
-            return value
-        key = (value, *[(one, ranges[one]) for one in ranges if one in value.free])
-        if key not in self.done:
-            new = with_operands(value, ranges, self.visit)
-            is_sum = new.op == "reduce" and new.attr[0] == "sum" and new.dtype == "f32" and self.column in new.free
-            self.done[key] = (is_sum and self.squared(new, ranges)) or new
-        return self.done[key]
-
-    def squared(self, total: Expr, ranges: Ranges) -> Expr | None:
-        bound, (low, high, term) = total.attr[1], total.args
-        length = const((host_limit(high, ranges) or high).high)
-        if not (is_side(length) and never_negative(low, ranges)):
-            return None
-        tests = [bound >= low] * (low is not const(0)) + [bound < high] * (high is not length)
-        if term.op == "select" and static(term.args[2]) == 0:
-            tests, term = [*tests, *conjuncts(term.args[0])], term.args[1]
-        elif term.op == "select" and static(term.args[1]) == 0:
-            tests, term = [*tests, ~term.args[0]], term.args[2]
-        factors = flat_product(term)
-        left = [one for one in factors if bound in one.free and self.column not in one.free]
-        right = [one for one in factors if bound in one.free and self.column in one.free]
-        if not (tests and left and right):
-            return None
-        # A term that no row takes may hold NaN, so that test goes on both sides.
-        widest = max(left, key=lambda one: len(one.free))
-        own = widest.free - right[0].free
-        masks = {
-            widest: all_of(one for one in tests if self.column not in one.free),
-            right[0]: all_of(one for one in tests if self.column in one.free or one.free.isdisjoint(own)),
-        }
-        masked = [select(masks[one], one, 0) if one in masks else one for one in factors]
-        return reductions.reduction("sum", bound, const(0), length, multiply(masked))
+def _squared(column: Expr, total: Expr, ranges: Ranges) -> Expr:
+    """Turns the ends and filters of a product's range into zeros in its factors."""
+    if not (total.op == "reduce" and total.attr[0] == "sum" and total.dtype == "f32" and column in total.free):
+        return total
+    bound, (low, high, term) = total.attr[1], total.args
+    length = const((host_limit(high, ranges) or high).high)
+    if not (is_side(length) and never_negative(low, ranges)):
+        return total
+    tests = [bound >= low] * (low is not const(0)) + [bound < high] * (high is not length)
+    if term.op == "select" and static(term.args[2]) == 0:
+        tests, term = [*tests, *conjuncts(term.args[0])], term.args[1]
+    elif term.op == "select" and static(term.args[1]) == 0:
+        tests, term = [*tests, ~term.args[0]], term.args[2]
+    factors = flat_product(term)
+    left = [one for one in factors if bound in one.free and column not in one.free]
+    right = [one for one in factors if bound in one.free and column in one.free]
+    if not (tests and left and right):
+        return total
+    # A term that no row takes may hold NaN, so that test goes on both sides.
+    widest = max(left, key=lambda one: len(one.free))
+    own = widest.free - right[0].free
+    masks = {
+        widest: all_of(one for one in tests if column not in one.free),
+        right[0]: all_of(one for one in tests if column in one.free or one.free.isdisjoint(own)),
+    }
+    masked = [select(masks[one], one, 0) if one in masks else one for one in factors]
+    return reductions.reduction("sum", bound, const(0), length, multiply(masked))

@@ -8,20 +8,19 @@ the first. So each block counts from its own greatest `a`, and is rescaled after
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from deg.compiler.ir import host
 from deg.compiler.ir.algebra import apply, ceil_div, maximum, minimum, replace, select
 from deg.compiler.ir.bounds import Ranges
-from deg.compiler.ir.expr import Expr, const, index, walk
+from deg.compiler.ir.expr import Expr, const, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
-from deg.compiler.ir.program import Domain, Store, Tensor, expressions_of, loads_in, map_store
+from deg.compiler.ir.program import Domain, Store, Tensor, expressions_of, loads_in
 from deg.compiler.ir.reductions import Reducer, reduction
-from deg.compiler.passes.fission import domain_of, with_operands
+from deg.compiler.passes.fission import domain_of, key_of
+from deg.compiler.passes.lifting import Lifter
 from deg.compiler.schedules import contract_form
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.factors import flat_product, multiply
-from deg.compiler.schedules.parts.places import ranges_of
 from deg.compiler.schedules.parts.scaled_blocks import take_out_scales
 
 _WIDE = 16384  # columns; with fewer, tiles of one width leave a large GPU part idle on a few rows
@@ -61,8 +60,7 @@ class _Wide:
 def reduce_in_epilogues(stores: Sequence[Store], context: Context) -> list[Store]:
     finder = _Finder(context)
     try:
-        for store in stores:
-            finder.stores.append(map_store(store, partial(finder.visit, ranges=ranges_of(store.domain))))
+        finder.rewrite(stores, finder.rule, lambda one: one.heavy and one.op != "attend")
     except _NeededTwice:
         return list(stores)
     if not any(one.rescales or (context.typical(one.extent) or 0) >= _WIDE for one in finder.products.values()):
@@ -81,23 +79,15 @@ def _tensors_in(value: Expr) -> set[Tensor]:
     return {load.attr for load in loads_in([value])}
 
 
-class _Finder:
+class _Finder(Lifter):
     def __init__(self, context: Context) -> None:
-        self.context = context
-        self.stores: list[Store] = []
+        super().__init__(context)
         self.products: dict[Hashable, _Wide] = {}
-        self.done: dict[Hashable, Expr] = {}
 
-    def visit(self, value: Expr, ranges: Ranges) -> Expr:
-        if not value.heavy or value.op == "attend":
-            return value
-        key = (value, *[(one, ranges[one]) for one in ranges if one in value.free])
-        if key not in self.done:
-            result = with_operands(value, ranges, self.visit)
-            rows = domain_of(result, ranges) if self.is_wide(result) else None
-            wide = self.product_in(result, rows) if rows else None
-            self.done[key] = self.in_blocks(result, rows, wide) if rows and wide else result
-        return self.done[key]
+    def rule(self, value: Expr, ranges: Ranges) -> Expr:
+        rows = domain_of(value, ranges) if self.is_wide(value) else None
+        wide = self.product_in(value, rows) if rows else None
+        return self.in_blocks(value, rows, wide) if rows and wide else value
 
     def is_wide(self, value: Expr) -> bool:
         if value.op != "reduce" or value.attr[0] not in tuple(Reducer) or value.dtype not in ("f32", "i32"):
@@ -115,8 +105,7 @@ class _Finder:
         scaled = take_out_scales([product], layout.columns, self.context.target)[0].blocks
         if scaled or (shape.typical_rows or math.inf) <= _FEW_ROWS:
             return None
-        names = {one: index(f"cut.{axis}") for axis, one in enumerate(whole)}
-        key = (replace(product.reduction, names), *whole.values())
+        key = key_of(product.reduction, whole)
         block = contract_form.block_index(column, len(self.products))
         width = self.context.tiler.reduced_columns(shape)
         return self.products.setdefault(key, _Wide(product.reduction, rows, column, extent, block, width))

@@ -122,11 +122,13 @@ class Fission:
     def already_made(self, store: Store) -> dict[Expr, Expr]:
         """The store's products that an earlier pass has left in memory, each with the read of it."""
         tops = [top for top in rows.outermost_heavy(store.expressions) if top.free == store.domain.keys()]
-        found = {top: self.made.get(_key(top, store.domain)) for top in tops if contract_form.match(top, store.domain)}
+        found = {
+            top: self.made.get(key_of(top, store.domain)) for top in tops if contract_form.match(top, store.domain)
+        }
         return {top: tensor.read(tuple(store.domain)) for top, tensor in found.items() if tensor}
 
 
-def _key(value: Expr, domain: Domain) -> Hashable:
+def key_of(value: Expr, domain: Domain) -> Hashable:
     """The same for values that differ only in the names of their indices."""
     return replace(value, {one: index(f"cut.{axis}") for axis, one in enumerate(domain)}), *domain.values()
 
@@ -187,7 +189,7 @@ class _Visitor:
         context = self.fission.context
         if (found := contract_form.match(value, domain)) and found[0].selection:  # each row of a group is elsewhere
             domain = dict(sorted(domain.items(), key=lambda item: item[0] in found[0].columns))
-        key, at = _key(value, domain), tuple(domain) or (const(0),)
+        key, at = key_of(value, domain), tuple(domain) or (const(0),)
         if key not in self.fission.made:
             dtype = operand_type([value]) if value.dtype == "f32" else value.dtype
             label = context.program.labels.get(value) or _describe(next(iter(rows.outermost_heavy([value]))))

@@ -16,10 +16,11 @@ from deg.compiler.front.parser import library_formats, load_all
 from deg.compiler.front.source import suggest
 from deg.compiler.front.spec import Parameter, Spec
 from deg.runtime.binding import by_name
-from deg.runtime.device import Device
+from deg.runtime.device import Array, Device
 from deg.runtime.dispatch import Dispatcher
 from deg.runtime.jobs import DECLINED
 from deg.runtime.packed import Packed, pack
+from deg.runtime.plane_copy import pack_on_device
 
 
 class Kernel:
@@ -114,7 +115,7 @@ def library() -> Library:
 
 
 def packed(data: Any, format: str | Format) -> Packed:
-    """A tensor from rows of blocks: uint8 `[..., bytes a row]`, NumPy's or torch's. It has a copy, where `data` lies.
+    """A tensor from rows of blocks: uint8 `[..., bytes a row]`, of any kind of array. It has a copy, where `data` lies.
 
     `format` is the name of one of the library's, or a format from `deg.load`.
     """
@@ -124,7 +125,7 @@ def packed(data: Any, format: str | Format) -> Packed:
             mend = suggest(str(format), known, f"The library has {', '.join(known)}; load your own with `deg.load`.")
             raise ArgumentError(f"{format!r:.60} is not a format. {mend}")
         format = known[format.lower()]
-    return pack(data, format)
+    return pack_on_device(data, format) if isinstance(data, Array) else pack(data, format)
 
 
 class _Text(str):

@@ -94,12 +94,18 @@ def _axes_taken(item: Any) -> int:
 
 def pack(data: Any, format: Format) -> Packed:
     if not (isinstance(data, np.ndarray) or tensors.is_torch(data)):
-        raise ArgumentError(f"the bytes to pack should be a NumPy array or a torch tensor, not a {type(data).__name__}")
+        raise ArgumentError(f"the bytes to pack should be an array or a tensor, not a {type(data).__name__}")
     tensors.check_readable(data, "the bytes to pack")
-    if tensors.dtype_name(data.dtype) != "u8" or not data.ndim:
-        given = f"{tensors.dtype_name(data.dtype)}{list(data.shape)}"
-        raise ArgumentError(f"the bytes to pack should be u8[..., bytes a row], but are {given}")
-    *rows, length = data.shape
+    packing, (*rows, length) = packing_for(tensors.dtype_name(data.dtype), data.shape, format), data.shape
+    laid_out = _laid_out(data.reshape(int(np.prod(rows)), length), packing)
+    return Packed(laid_out.reshape(*rows, packing.stored[1]), packing)
+
+
+def packing_for(dtype: str, shape: Shape, format: Format) -> Packing:
+    """Refuses bytes that are not rows of whole blocks."""
+    if dtype != "u8" or not shape:
+        raise ArgumentError(f"the bytes to pack should be u8[..., bytes a row], but are {dtype}{list(shape)}")
+    length = shape[-1]
     blocks, rest = divmod(length, format.block_bytes)
     if rest:
         raise ArgumentError(
@@ -107,9 +113,7 @@ def pack(data: Any, format: Format) -> Packed:
             f"for {format.values} values: {rest} bytes are left over"
         )
     formats_in_use.setdefault(format.fingerprint, format)
-    packing = Packing(format, blocks * format.values)
-    laid_out = _laid_out(data.reshape(int(np.prod(rows)), length), packing)
-    return Packed(laid_out.reshape(*rows, packing.stored[1]), packing)
+    return Packing(format, blocks * format.values)
 
 
 def _laid_out(rows: Any, packing: Packing) -> Any:

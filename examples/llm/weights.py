@@ -123,6 +123,12 @@ class Loader:
         format = self.format(names[0])
         if others:
             data = np.concatenate([data, *others], dtype=np.uint8 if format else np.float32)
-        matrix = self.device.array(deg.packed(data, format)) if format else self.device.array(data, self.dtype)
+        matrix: Matrix
+        if not format:
+            matrix = self.device.array(data, self.dtype)
+        elif self.device.software:
+            matrix = self.device.array(deg.packed(data, format))
+        else:  # A GPU lays the blocks out much sooner than the host does.
+            matrix = deg.packed(self.device.array(data), format)
         self.device.synchronize()  # or a driver may keep its own copies on the host until the first step
         return matrix

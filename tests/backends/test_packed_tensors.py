@@ -44,6 +44,17 @@ def test_bytes_in_any_layout(name, form, load):
     assert_array_equal(torch.as_tensor(got).cpu(), want[1])
 
 
+@pytest.mark.parametrize(("name", "width"), [("q4_k", 512), ("q5_0", 544), ("palette", 128)])
+def test_a_device_lays_its_own_arrays_out_as_the_host_does(name, width, backend):
+    data, device = random_blocks(name, 2, 3, width)[0], deg.device(backend)
+    for key in (np.s_[:], np.s_[1], np.s_[:, ::2], np.s_[:0]):
+        got, want = (deg.packed(one[key], format_of(name)) for one in (device.array(data), data))
+        assert (got.device, got.packing) == (device, want.packing)
+        assert_array_equal(got.data.numpy(), want.data, strict=True)
+    with pytest.raises(deg.ArgumentError, match="not whole blocks"):
+        deg.packed(device.array(data[..., 1:]), format_of(name))
+
+
 @pytest.mark.parametrize("name", ["q8_0", "palette"])
 def test_it_has_its_own_copy(name, load):
     data, want = random_blocks(name, 2, 128)
@@ -108,7 +119,7 @@ MISTAKES = [
     (lambda k, w: deg.packed(BYTES, "awq"), "'awq' is not a format. The library has q4_0, q4_1, "),
     (lambda k, w: deg.packed(BYTES, k.f), "<deg kernel f> is not a format."),
     (lambda k, w: deg.packed(BYTES.view("f2"), "q4_0"), "should be u8[..., bytes a row], but are f16[3, 18]"),
-    (lambda k, w: deg.packed(bytes(36), "q4_0"), "should be a NumPy array or a torch tensor, not a bytes"),
+    (lambda k, w: deg.packed(bytes(36), "q4_0"), "should be an array or a tensor, not a bytes"),
     (lambda k, w: deg.packed(torch.zeros(3, 36, device="meta"), "q4_0"), "is on the meta device"),
     (lambda k, w: k.f(w, y=w), "f: `y` is written, and a packed tensor is read-only floats, but it is q4_0[3, 64]"),
     (lambda k, w: k.update(w), "`s` is written, and a packed tensor is read-only floats, but it is q4_0[3, 64]"),

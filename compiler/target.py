@@ -17,6 +17,23 @@ class MatrixShape:
 
 
 @dataclass(frozen=True)
+class Fragments:
+    """Which thread of a subgroup holds which elements of the matrices of one product.
+
+    `across` neighbouring threads share out both operands' terms, and the columns of the sums, in runs of `vector`.
+    Successive groups of them take successive rows of the left operand and of the sums, and columns of the right one.
+    """
+
+    shape: MatrixShape
+    across: int
+    vector: int
+    lefts: tuple[int, ...]
+    rights: tuple[int, ...]
+    sums: tuple[int, ...]
+    """The first thread's elements in the driver's order. Each is `16 * a + b`, with `b` along the shared-out side."""
+
+
+@dataclass(frozen=True)
 class Target:
     language: str
     """triton, wgsl or glsl."""
@@ -35,6 +52,8 @@ class Target:
     """The least size that a subgroup can have, or 0 to use no subgroup operation."""
     matrices: tuple[MatrixShape, ...] = ()
     """If there are any, `subgroup` is the exact size."""
+    fragments: tuple[Fragments, ...] = ()
+    """For those of `matrices` whose layout is known, and of that form."""
     f64: bool = False
     rounds_f16: bool = False
     """Whether the shader builtin that packs f16 is known to round to nearest even. Neither API promises it."""

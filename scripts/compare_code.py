@@ -38,6 +38,7 @@ TARGETS: dict[str, dict[str, Any]] = {
     "glsl": {"language": "glsl", "f64": True},
     "wgsl-large": {"language": "wgsl", **_H100_SHADERS},
     "matrices": {"language": "glsl", "f64": True, "rounds_f16": True, "matrices": ("f16", "bf16"), **_H100_SHADERS},
+    "lanes": {"named": "sm_90"},
 }
 MODEL = {"N": 4096, "K": 4096, "C": 4096, "D": 128, "HQ": 32, "HK": 8, "GROUPS": 32}
 RECURRENT_MODEL = {"K": 128, "V": 128}
@@ -82,7 +83,13 @@ def code_of(program: Any, fields: dict[str, Any]) -> str:
     from deg.compiler.target import MatrixShape, Target
 
     matrices = tuple(MatrixShape(dtype, 16, 16, 16) for dtype in fields.get("matrices", ()))
-    target = dataclasses.replace(Target(**fields), matrices=matrices)
+    if "named" in fields:
+        try:
+            target = importlib.import_module("deg.backends.build.profiles").named(fields["named"])["glsl"].target
+        except ModuleNotFoundError:
+            return "the released commit names no targets"
+    else:
+        target = dataclasses.replace(Target(**fields), matrices=matrices)
 
     def formula(value: Any) -> str:
         return f"{value.op}({', '.join(map(formula, value.args))})" if value.args else str(value.attr)

@@ -9,7 +9,7 @@ import json
 import sys
 
 import invariance
-from calls import assert_passes, trial_of
+from calls import adjusted, assert_passes, trial_of
 
 import deg
 from deg import ops
@@ -32,6 +32,11 @@ def check_grouped_and_reduced_products(device):
     invariance.check_batches(ops.token_logprobs, device, (1,), M=40, V=1100, K=16, T="f16", W="f16")
 
 
+def check_packed_products(device):
+    invariance.check_batches(ops.linear, device, (1,), M=9, N=24, K=256, T="f16", W="q5_k")
+    assert_passes(trial_of(ops.linear_small, M=1, N=8, K=96, T="f16", W="iq4_nl"), device)
+
+
 def check_attention(device):
     invariance.check_cached_attention(device, length=40, keys=70, tokens=(0, 39), window=50, dtype="f16")
 
@@ -48,4 +53,8 @@ if __name__ == "__main__":
             check(backend)
         if deg.device(backend).target.matrices:
             check_grouped_and_reduced_products(backend)
+            check_packed_products(backend)
+            without_layouts = adjusted(backend, fragments=())
+            invariance.check_batches(ops.linear, without_layouts, (1, 33), M=513, N=40, K=72, T="f16", W="f16")
+            check_attention(without_layouts)
     print(json.dumps([dataclasses.asdict(deg.device(backend).target) for backend in sys.argv[1:]]))

@@ -1,5 +1,6 @@
 """The files of each backend's folder, from the variants that were built."""
 
+import dataclasses
 import hashlib
 import json
 import shlex
@@ -13,6 +14,8 @@ from deg.backends.build.manifest import Json
 from deg.backends.build.packings import formats_entry
 from deg.backends.build.profiles import PORTABLE, Profile
 from deg.backends.listing import identifier, template
+from deg.backends.shader import glslang
+from deg.backends.shader.layouts import probe_source
 from deg.commands.build import Built, entry_for
 from deg.compiler.front.spec import Spec
 from deg.runtime.strided_copy import copy_program
@@ -46,6 +49,8 @@ def files_for(backend: str, profile: Profile, kernels: Kernels, command: str) ->
             document["copy"] = {"rank": _COPY_RANK, "variants": _copies()}
             variants += document["copy"]["variants"].values()
         files = _shader_files(variants, _SUFFIXES[backend])
+        if profile.name and backend != "wgsl":
+            document["target"]["layouts"] = _add_probes(files, backend, profile)
     if backend == "wgsl":
         files |= _module(kernels, list(files)) | _page(kernels)
     if backend == "spirv":
@@ -80,6 +85,18 @@ def _shader_files(variants: Sequence[Json], suffix: str) -> dict[str, bytes]:
                 ]
                 form["file"] = names.setdefault(source, f"kernels/{'.'.join(filter(None, parts))}.{suffix}")
     return {name: source for source, name in names.items()}
+
+
+def _add_probes(files: dict[str, bytes], backend: str, profile: Profile) -> list[Json]:
+    """Gives the layouts of matrices that these shaders may rely on, each with the file of a shader that shows it."""
+    used = {"bf16" if b"bfloat16" in one else "f16" for one in files.values() if b"cooperative_matrix" in one}
+    layouts = []
+    for one in (one for one in profile.target.fragments if one.shape.dtype in used):
+        name = "layout_probe.{}_{}x{}x{}".format(*dataclasses.astuple(one.shape))
+        source, file = probe_source(one.shape, profile.target.subgroup), f"kernels/{name}.{_SUFFIXES[backend]}"
+        files[file] = glslang.compile_glsl(source, name) if backend == "spirv" else source.encode()
+        layouts.append(dataclasses.asdict(one) | {"probe": file})
+    return layouts
 
 
 def _triton_modules(kernels: Kernels, entries: Json, formats: Json, profile: Profile, command: str) -> dict[str, bytes]:

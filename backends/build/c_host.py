@@ -11,12 +11,15 @@ from deg.backends.build.c_tables import OPERATIONS, KernelTables, Tables, row, s
 from deg.backends.build.manifest import Json, dispatches_in
 from deg.backends.build.profiles import Profile
 from deg.backends.listing import comment, identifier, template
+from deg.backends.shader.layouts import MOST_ELEMENTS
 from deg.compiler.binding import annotation
 from deg.compiler.dtypes import DTYPES, FLOATS, NAMED_TYPES
 from deg.compiler.front.spec import Parameter, Spec
 from deg.compiler.ir.facts import LARGEST_SIZE
 
-SOURCES = ("errors.c", "values.c", "expression.c", "device.c", "recorder.c", "call.c", "packed.c")
+SOURCES = (
+    "errors.c", "values.c", "expression.c", "pipelines.c", "device.c", "layouts.c", "recorder.c", "call.c", "packed.c",
+)  # fmt: skip
 """Of runtime/c, each after those that it uses."""
 
 _NOWHERE = "{0, 0}"
@@ -25,7 +28,8 @@ _TABLES = {
     "extensions": ("char *const", "NULL"),
     "feature_names": ("char *const", "NULL"),
     "features": ("deg_feature_entry", row(0, 0)),
-    "matrices": ("deg_matrix_entry", row("NULL", 0, 0)),
+    "matrices": ("deg_matrix_entry", row("NULL", 0, 0, 0)),
+    "layouts": ("deg_layout_entry", row(0, 0, 0, "{{0}}")),
     "kernels": ("deg_kernel_entry", ""),
     "parameters": ("deg_parameter_entry", ""),
     "rules": ("deg_rule_entry", ""),
@@ -74,6 +78,11 @@ def render(
     tables.rows["types"] = [row('""', 0, 0, 0, 0, 0), *map(_type, NAMED_TYPES)]
     variants = [variant for entry in document["kernels"].values() for variant in entry["variants"]]
     dispatches = [one for variant in variants for one in dispatches_in(variant["steps"])]
+    layouts = document.get("target", {}).get("layouts", [])
+    tables.rows["layouts"] = [
+        _layout(one, tables.shaders.setdefault(one["probe"], len(tables.shaders))) for one in layouts
+    ]
+    features = vulkan_needs.features_of(shaders.values())
     constants = {
         "LARGEST_SIZE": LARGEST_SIZE,
         "SHADERS": len(tables.shaders),
@@ -85,7 +94,7 @@ def render(
         host="\n".join(sources[name] for name in SOURCES),
         operations=OPERATIONS,
         constants=constants,
-        target=_add_needs(tables, vulkan_needs.features_of(shaders.values()), profile, constants["MOST_BINDINGS"]),
+        target=_add_needs(tables, features, layouts, profile, constants["MOST_BINDINGS"]),
         tables=[
             (kind, name, _lines([*tables.rows[name], *[end] * bool(end)])) for name, (kind, end) in _TABLES.items()
         ],
@@ -132,15 +141,22 @@ def _type(name: str) -> str:
     )
 
 
-def _add_needs(tables: Tables, features: Sequence[vulkan_needs.Feature], profile: Profile, bindings: int) -> str:
+def _layout(one: Json, probe: int) -> str:
+    sides = [row(*one[side], *[-1] * (MOST_ELEMENTS - len(one[side]))) for side in ("lefts", "rights", "sums")]
+    return row(probe, one["across"], one["vector"], row(*sides))
+
+
+def _add_needs(
+    tables: Tables, features: Sequence[vulkan_needs.Feature], layouts: Sequence[Json], profile: Profile, bindings: int
+) -> str:
     """Adds the tables of features, and gives the entry of the target."""
     target, operands = profile.target, {one.matrices for one in features}
     sizes = {
         one.dtype: one.m for one in sorted(target.matrices, key=lambda one: one.m) if one.m == one.n == one.k <= 16
     }
-    matrices = [
-        row(string(name), vulkan_needs.COMPONENT_TYPES[name], sizes[name]) for name in sizes if name in operands
-    ]
+    shapes = [(name, size, size) for name, size in sizes.items() if name in operands]
+    shapes += [(one["shape"]["dtype"], one["shape"]["m"], one["shape"]["n"]) for one in layouts]
+    matrices = [row(string(name), vulkan_needs.COMPONENT_TYPES[name], m, n) for name, m, n in dict.fromkeys(shapes)]
     tables.rows["matrices"] = matrices
     tables.rows["extensions"] = [*dict.fromkeys(string(one.extension) for one in features if one.extension)]
     tables.rows["feature_names"] = [string(one.name) for one in features]

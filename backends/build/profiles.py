@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 from deg.backends import tuning
 from deg.backends.build.manifest import DAMAGE, Json
+from deg.backends.shader.layouts import is_whole, worth_probing
 from deg.compiler.dtypes import HALVES
 from deg.compiler.errors import Error
-from deg.compiler.target import MatrixShape, Target
+from deg.compiler.target import Fragments, MatrixShape, Target
 
 VERSION = 1
 """Of the file that describes a machine's devices."""
@@ -69,6 +71,14 @@ MODELS = {
 }
 """The GPU that each architecture's name stands for. Tiles follow the count of cores, which differs by model."""
 
+_SQUARE = (0, 1, 8, 9, 128, 129, 136, 137)
+_NVIDIA_LAYOUTS = (
+    Fragments(MatrixShape("bf16", 16, 16, 16), 4, 2, _SQUARE, _SQUARE, _SQUARE),
+    Fragments(MatrixShape("f16", 16, 8, 16), 4, 2, _SQUARE, (0, 1, 8, 9), (0, 1, 128, 129)),
+    Fragments(MatrixShape("f16", 16, 16, 16), 4, 2, _SQUARE, _SQUARE, _SQUARE),
+)
+"""As the probe found them on an H100, with NVIDIA's own driver. A host probes again before it relies on them."""
+
 
 def named(architecture: str) -> dict[str, Profile]:
     """The profile for each backend of a build that the architecture can run."""
@@ -79,11 +89,14 @@ def named(architecture: str) -> dict[str, Profile]:
         plain = dataclasses.replace(
             plain, shared_bytes=49152 if is_nvidia else 65536, subgroup=32, rounds_f16=is_nvidia
         )
-        matrices = tuple(MatrixShape(dtype, 16, 16, 16) for dtype in model.matrices)
+        fragments = _NVIDIA_LAYOUTS if is_nvidia else ()
+        matrices = tuple(one.shape for one in fragments) or tuple(
+            MatrixShape(one, 16, 16, 16) for one in model.matrices
+        )
         cores = model.cores if is_nvidia else 2 * model.cores
         targets |= {
             "webgpu": plain,
-            "vulkan": dataclasses.replace(plain, language="glsl", cores=cores, matrices=matrices),
+            "vulkan": dataclasses.replace(plain, language="glsl", cores=cores, matrices=matrices, fragments=fragments),
         }
     targets = {name: dataclasses.replace(_tuned(one), f64=name != "webgpu") for name, one in targets.items()}
     return {
@@ -150,11 +163,18 @@ _RANGES = {"cores": (1, 2**16), "max_threads": (64, 2**16), "shared_bytes": (2**
 _RANGES |= {"binding_bytes": (2**16, 2**31), "subgroup": (0, 128), "loop_limit": (0, 2**31)}
 
 
+def _fragments(fields: Json) -> Fragments:
+    sides = (tuple(map(operator.index, fields[side])) for side in ("lefts", "rights", "sums"))
+    across, vector = operator.index(fields["across"]), operator.index(fields["vector"])
+    return Fragments(MatrixShape(**fields["shape"]), across, vector, *sides)
+
+
 def _target(fields: Json, language: str) -> Target:
     usual = dataclasses.asdict(Target(language))
     matrices = tuple(MatrixShape(**one) for one in fields["matrices"])
     choices = tuple((key, tuple(map(int, numbers))) for key, numbers in fields["tuning"].items())
-    fields = fields | {"matrices": matrices, "tuning": choices}
+    fragments = tuple(map(_fragments, fields["fragments"]))
+    fields = fields | {"matrices": matrices, "fragments": fragments, "tuning": choices}
     sizes = [size for one in matrices for size in (one.m, one.n, one.k)]
     fits = {name: type(value) is type(usual.get(name)) and name in usual for name, value in fields.items()}
     fits |= {name: fits[name] and low <= fields[name] <= high for name, (low, high) in _RANGES.items()}
@@ -165,6 +185,9 @@ def _target(fields: Json, language: str) -> Target:
         re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-z]{3,5}|interpreter" * (language == "triton"), fields["architecture"])
     )
     fits["matrices"] = all(one.dtype in HALVES for one in matrices) and all(type(size) is int for size in sizes)
+    fits["fragments"] = (fits["matrices"] and fits["subgroup"]) and all(
+        one.shape in matrices and worth_probing(one.shape) and is_whole(one, fields["subgroup"]) for one in fragments
+    )
     if wrong := [name for name, holds in fits.items() if not holds]:
         raise ValueError(f"`{wrong[0]}` cannot be {fields[wrong[0]]!r:.40}")
     return Target(**fields)

@@ -1,14 +1,16 @@
 """Passes over the control flow of per-thread code."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from functools import cache
 
 from deg.backends.shader.instructions import SharedBarrier
 from deg.backends.shader.options import ShaderOptions
 from deg.compiler.ir import tile
-from deg.compiler.ir.algebra import Rewriter, replace
+from deg.compiler.ir.algebra import Rewriter, replace, select
 from deg.compiler.ir.builder import Builder
-from deg.compiler.ir.expr import Expr, node, walk
+from deg.compiler.ir.expr import Expr, const, node, walk
 from deg.compiler.ir.tile import Body, Instruction, Kernel, Var, expressions, flatten, targets
 
 
@@ -57,6 +59,12 @@ def prefetch_loads(kernel: Kernel) -> Kernel:
     return dataclasses.replace(kernel.expanded(change), labels=labels) if ShaderOptions.of(kernel).prefetch else kernel
 
 
+def next_or_last(loop: tile.For) -> Expr:
+    """The counter of the next iteration, or of this one if it is the last."""
+    following = loop.target + loop.stepping.step
+    return select(following < loop.high, following, loop.target)
+
+
 def _outside_inner_loops(body: Body) -> list[Expr]:
     inside = (
         _outside_inner_loops(one.body) if isinstance(one, tile.Block) and not isinstance(one, tile.For) else []
@@ -85,9 +93,14 @@ def _prefetched(loop: tile.For, kernel: Kernel, labels: dict[Expr, str]) -> list
     body = dataclasses.replace(kernel, body=loop.body, labels={}).rewritten(rewriter).body
     labels.update({new: labels[old] for old, new in rewriter.done.items() if old in labels})
 
-    def at(load: Expr, step: Expr, memo: dict[Expr, Expr]) -> Expr:
+    def at(load: Expr, step: Expr, exists: Expr, memo: dict[Expr, Expr]) -> Expr:
         index, mask = (replace(arg, {counter: step}, memo) for arg in load.args)
-        return node("words", load.dtype, (index, mask & (step < loop.high)), load.attr)
+        return node("words", load.dtype, (index, mask & exists), load.attr)
+
+    following = counter + loop.stepping.step
+    later = (
+        (next_or_last(loop), const(True)) if ShaderOptions.of(kernel).rereads else (following, following < loop.high)
+    )
 
     # An operand's registers are free once it is in workgroup memory. Other loads are copied out first.
     staged = any(isinstance(one, SharedBarrier) for one in flatten(body))
@@ -96,9 +109,16 @@ def _prefetched(loop: tile.For, kernel: Kernel, labels: dict[Expr, str]) -> list
     refills: dict[int, list[Instruction]] = {}
     memos: tuple[dict[Expr, Expr], ...] = ({}, {})
     for load, current in loads.items():
-        ahead = before.variable(f"next_{current.attr.name}", at(load, loop.low, memos[0]))
+        ahead = before.variable(f"next_{current.attr.name}", at(load, loop.low, loop.low < loop.high, memos[0]))
         head.append(tile.Let(current, ahead))
-        refill = tile.Assign(ahead, at(load, counter + loop.stepping.step, memos[1]))
+        refill = tile.Assign(ahead, at(load, *later, memos[1]))
         refills.setdefault(last_use[current] if staged else -1, []).append(refill)
     lines = [new for place, line in enumerate(body) for new in (line, *refills.get(place, []))]
-    return [*before.blocks[0], dataclasses.replace(loop, body=(*head, *refills.get(-1, []), *lines))]
+    body = (*head, *_address_loads([*itertools.chain(*refills.values())]), *refills.get(-1, []), *lines)
+    return [*_address_loads(before.blocks[0]), *before.blocks[0], dataclasses.replace(loop, body=body)]
+
+
+def _address_loads(fills: Sequence[Instruction]) -> list[Instruction]:
+    """The loads that these loads' addresses need. If they all come first, the waits for them overlap."""
+    addresses = [arg for one in expressions(fills) if one.op == "words" for arg in one.args]
+    return [tile.Evaluate(one) for one in walk(addresses) if one.op == "words"]

@@ -106,6 +106,7 @@ GLSL = _dialect(
         "shift_down": " >> ", "low_bits": "bitfieldExtract({0}, 0, {1})", "insert": "({3} | ({4} << {5}))",
         "uniform": "{1}", "zeros": "Sums(0.0)", "subgroup": "int(gl_SubgroupID)", "row_scales": "deg_row_scales({0})",
         "mma": "coopMatMulAdd({0}, {1}, {2})",
+        "pair_codes": "deg_pair_codes({0}, {1}, {2}, {3})", "pair_line": "deg_pair_line({0}, {1})",
     },
 )  # fmt: skip
 

@@ -8,8 +8,9 @@ import dataclasses
 
 from deg.backends.shader import words
 from deg.backends.shader.instructions import Butterfly, Reserve, WriteBits, WriteWords
+from deg.backends.shader.lane_dots import LaneDots
 from deg.backends.shader.matrix_dots import MatrixDots
-from deg.backends.shader.options import InFragments, ShaderOptions
+from deg.backends.shader.options import InFragments, InLanes, ShaderOptions
 from deg.backends.shader.register_dots import RegisterDots
 from deg.backends.shader.threads import Threads
 from deg.compiler.ir import tile
@@ -20,8 +21,8 @@ from deg.compiler.ir.tile import Body, Instruction, Kernel, axes_of
 
 
 def distribute(kernel: Kernel, shared_bytes: int) -> Kernel:
-    code, way = Threads(kernel), ShaderOptions.of(kernel).dots
-    dots = MatrixDots(code, way, shared_bytes) if isinstance(way, InFragments) else RegisterDots(code, way)
+    code = Threads(kernel)
+    dots = _dots(code, shared_bytes)
 
     def block(body: Body) -> None:
         base = code.shared_base
@@ -41,6 +42,15 @@ def distribute(kernel: Kernel, shared_bytes: int) -> Kernel:
     block(kernel.body)
     body = Reserve(code.shared_size, code.scaled_rows), *code.blocks[0]
     return dataclasses.replace(kernel, body=body, labels=code.labels)
+
+
+def _dots(code: Threads, shared_bytes: int) -> RegisterDots | MatrixDots | LaneDots:
+    match way := ShaderOptions.of(code.kernel).dots:
+        case InLanes(fragments):
+            return LaneDots(code, fragments)
+        case InFragments():
+            return MatrixDots(code, way, shared_bytes)
+    return RegisterDots(code, way)
 
 
 def _elementwise(code: Threads, one: Instruction) -> bool:

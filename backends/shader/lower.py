@@ -13,6 +13,7 @@ from deg.backends.shader.distribute import distribute
 from deg.backends.shader.hoisting import hoist_address_loads
 from deg.backends.shader.matrix_dots import hold_totals_in_fragments
 from deg.backends.shader.printer import Main, main_of, render
+from deg.backends.shader.shelves import shelve_right_operands
 from deg.backends.shader.staging import set_sums_apart
 from deg.compiler.ir.cleanup import expand_range_tests
 from deg.compiler.ir.plan import Plan
@@ -31,6 +32,7 @@ def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         emulate_fp8,
         set_sums_apart,
         hold_totals_in_fragments,
+        partial(shelve_right_operands, shared_bytes=plan.target.shared_bytes),
         partial(distribute, shared_bytes=plan.target.shared_bytes),
         mark_uniform,
         name_loop_bounds,

@@ -180,7 +180,7 @@ class MatrixDots:
                     offset = staged.offset({slab: self.first_row(row) - top, columns: self.first_column(column)})
                     self.code.add(ShareFragment(fragment, offset // 4, const(staged.row_runs + staged.spare)))
             self.code.add(SharedBarrier())
-            reader = self.staging.reader()
+            reader = self.code.shared_reader()
             for point in self.code.own.points([rows, columns]):
                 if top <= point[rows] * rows.threads < top + height:
                     at = {

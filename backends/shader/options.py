@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from deg.compiler.ir.tile import Options
-from deg.compiler.target import MatrixShape
+from deg.compiler.target import Fragments, MatrixShape
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class InRegisters:
     """Whether a small tile takes more terms a step, for longer code and less time in the loop's own instructions."""
     rolled: bool = False
     """Whether the driver is kept from unrolling the loop over the terms. With many `Dot`s that takes it very long."""
+    direct: bool = False
+    """Whether each thread loads its own columns of the right operand. That pays if few threads need the same ones."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,22 @@ class InFragments:
 
 
 @dataclass(frozen=True)
+class InLanes:
+    """A `Dot` on cooperative matrices whose layout is known, and is that of the tile's axes."""
+
+    fragments: Fragments
+
+    @property
+    def shape(self) -> MatrixShape:
+        return self.fragments.shape
+
+
+@dataclass(frozen=True)
 class ShaderOptions(Options):
-    dots: InRegisters | InFragments = InRegisters()
+    dots: InRegisters | InFragments | InLanes = InRegisters()
     prefetch: bool = True
     """Whether there are registers for a loop's next loads."""
+    rereads: bool = False
+    """Whether its last iteration makes its own loads again in place of the next ones, which then need no mask."""
     hoists: bool = False
     """Whether there are registers for the integers that a loop would read anew each time, to make its addresses."""

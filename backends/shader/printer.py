@@ -16,7 +16,7 @@ from deg.backends.shader import instructions
 from deg.backends.shader.dialects import DIALECTS, Dialect
 from deg.backends.shader.instructions import Butterfly, WriteBits, WriteWords
 from deg.backends.shader.lookups import hold
-from deg.backends.shader.options import InFragments, ShaderOptions
+from deg.backends.shader.options import InLanes, InRegisters, ShaderOptions
 from deg.backends.shader.words import COUNTS
 from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES, I32_MIN
 from deg.compiler.errors import UnsupportedError
@@ -58,7 +58,7 @@ class Storage:
 
 class _Shader(Listing):
     always_named = ("words",)
-    never_named = ("part", "shared", "fragment", "row_scales", "uniform", "across")
+    never_named = ("part", "half", "element", "shared", "fragment", "row_scales", "uniform", "across")
 
     def __init__(self, kernel: Kernel, code: Kernel, plan: Plan, dialect: Dialect) -> None:
         super().__init__(code.body[1:], code.labels)
@@ -135,6 +135,12 @@ class _Shader(Listing):
             case "across":
                 self.butterflies[value.attr] = max(self.butterflies.get(value.attr, 0), args[1].attr)
                 return Text(f"{_name(value.attr)}({codes})")
+            case "element":
+                return Text(f"{operands[0].code}[{value.attr}]")
+            case "half":
+                return Text(f"deg_{'high' if value.attr else 'low'}_half({codes})")
+            case "elements":
+                return Text(f"deg_{value.dtype}_of({codes})")
             case "fragment":
                 return Text(f"deg_{value.dtype}_by_{'columns' if value.attr else 'rows'}({codes})")
             case "convert" if value.dtype == "i32" and args[0].dtype in FLOATS:
@@ -230,7 +236,7 @@ def render(kernel: Kernel, body: Main, plan: Plan, target: Target) -> Shader:
     if needed > target.shared_bytes:
         limit = target.shared_bytes
         raise UnsupportedError(f"{kernel.name} needs {needed} bytes of workgroup memory; the limit is {limit}")
-    matrix = dots.shape if isinstance(dots, InFragments) else None
+    matrix = None if isinstance(dots, InRegisters) else dots.shape
     source = template("shader/module.jinja").render(
         body=body.text,
         helpers=body.helpers,
@@ -245,6 +251,7 @@ def render(kernel: Kernel, body: Main, plan: Plan, target: Target) -> Shader:
         shuffles=any(shuffles for _, _, shuffles, _ in butterflies),
         runs=runs,
         matrix=matrix,
+        fragments=dots.fragments if isinstance(dots, InLanes) else None,
         types=dialect.types,
         op=lambda name, *operands: spell(dialect.operations[name], [Text(one) for one in operands]).code,
     )

@@ -9,12 +9,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from deg.backends.shader import words
 from deg.backends.shader.instructions import Share, SharedBarrier
 from deg.backends.shader.threads import Layout, Threads
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.algebra import apply, convert, terms
-from deg.compiler.ir.expr import Expr, node, walk
+from deg.compiler.ir.expr import Expr, walk
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel, Stage, axes_of
 
@@ -54,7 +53,7 @@ class Staged:
         return (row * self.row_runs + padding + self.base) * self.per_run + at[self.inner]
 
 
-def _runs_along(value: Expr, axis: Axis) -> bool:
+def runs_along(value: Expr, axis: Axis) -> bool:
     """Whether the largest fetch in an operand is contiguous along an axis."""
     fetches = [one for one in walk([value]) if one.op == "fetch"]
     largest = max(fetches, key=lambda one: sum(leaf.op == "lane" for leaf in one.free), default=None)
@@ -80,6 +79,11 @@ def set_sums_apart(kernel: Kernel) -> Kernel:
 
 def _is_decoded(value: Expr) -> bool:
     return value.op == "convert" and value.args[0].op == "decoded"
+
+
+def in_type(operand: Expr, dtype: str) -> Expr:
+    """A decoded operand is rounded only to the type that it is held in."""
+    return convert(operand.args[0] if _is_decoded(operand) else operand, dtype)
 
 
 @dataclass
@@ -122,10 +126,7 @@ class Staging:
         placed = [dataclasses.replace(staged, base=base) for (_, staged), base in zip(arranged, bases, strict=True)]
         for (value, *_), (layout, _), staged in zip(operands, arranged, placed, strict=True):
             outer, inner = staged.outer, staged.inner
-            value, leads = (
-                convert(value.args[0] if _is_decoded(value) else value, staged.dtype),
-                layout.leads([outer, inner]),
-            )
+            value, leads = in_type(value, staged.dtype), layout.leads([outer, inner])
             for row in range(layout.spread(outer).registers):
                 count = min(staged.per_run, layout.spread(inner).vector)
                 for first in range(0, layout.spread(inner).registers, count):
@@ -141,7 +142,7 @@ class Staging:
         if any(leaf.op == "var" and leaf.attr.axes for leaf in value.free):
             layout = self.code.layout_for(sorted([free, summed], key=lambda axis: axis.order))
             outer, inner = (free, summed) if self.fills_runs(layout.spread(summed), per_run) else (summed, free)
-        elif self.transposed and not _runs_along(value, free):
+        elif self.transposed and not runs_along(value, free):
             across = summed.size // 4
             down = min(free.size // 4, self.code.kernel.threads // across)
             spread = {
@@ -150,7 +151,7 @@ class Staging:
             }
             return Layout(self.code, spread), Staged(dtype, summed, free, 4)
         else:
-            outer, inner = (summed, free) if _runs_along(value, free) and free.size >= 8 else (free, summed)
+            outer, inner = (summed, free) if runs_along(value, free) and free.size >= 8 else (free, summed)
             vector = max(per_run, min(VECTOR_BYTES // DTYPES[value.dtype].size, inner.size))
             vector = min(32, inner.size) if inner is summed and _is_decoded(value) else vector  # whole words, one scale
             across = min(inner.size // vector, self.code.kernel.threads)
@@ -165,14 +166,3 @@ class Staging:
             }
             layout = Layout(self.code, spread)
         return layout, Staged(dtype, outer, inner, self.padding(outer, summed))
-
-    def reader(self) -> words.Reader:
-        """Reads workgroup memory as it is now, each run once."""
-        read: dict[tuple[Expr, int], Expr] = {}
-
-        def run(index: Expr, count: int) -> Expr:
-            if (index, count) not in read:
-                read[index, count] = self.code.let("run", node("shared", words.WORDS[count], (index,)))
-            return read[index, count]
-
-        return run

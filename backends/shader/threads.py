@@ -9,13 +9,27 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from deg.backends.shader import words
-from deg.compiler.ir.algebra import apply, equal, rebuild
+from deg.compiler.ir.algebra import apply, equal, from_terms, rebuild, terms
 from deg.compiler.ir.builder import Builder
-from deg.compiler.ir.expr import Expr, const, node
+from deg.compiler.ir.expr import Expr, const, node, static
 from deg.compiler.ir.tile import Axis, Kernel, Let, Var, axes_of
 
 Point = tuple[int, ...]
 """A register of each axis."""
+
+
+def _divided_apart(value: Expr) -> Expr:
+    """Divides a loop's counter apart from a thread's place. Addresses then differ by constants, or become equal."""
+    if value.op not in ("quot", "rem") or not (divisor := static(value.args[1])):
+        return value
+    found, constant = terms(value.args[0])
+    whole = from_terms({one: by for one, by in found.items() if (one * by).multiple % divisor == 0}, 0)
+    rest = value.args[0] - whole - constant // divisor * divisor
+    if whole.low < 0 or rest.low < 0 or constant < 0 or rest is value.args[0]:
+        return value
+    if value.op == "rem":
+        return apply("rem", rest, divisor)
+    return apply("quot", whole, divisor) + apply("quot", rest, divisor) + constant // divisor
 
 
 class Layout:
@@ -58,7 +72,7 @@ class Layout:
             if value.op == "fetch":
                 result = self.code.fetch(value, *args)
             else:
-                result = rebuild(value, args)
+                result = _divided_apart(rebuild(value, args))
                 if result.op == "bitcast":
                     result = self.code.codec.bitcast(result.args[0], result.dtype)
                 if label := self.code.kernel.labels.get(value):
@@ -114,6 +128,17 @@ class Threads(Builder):
             return self.named(original.attr.name, node("words", words.WORDS[count], (index, mask), original.attr))
 
         return const(0, original.dtype) if mask is const(False) else self.codec.read(original.dtype, offset, load)
+
+    def shared_reader(self) -> words.Reader:
+        """Reads workgroup memory as it is now, each run once."""
+        read: dict[tuple[Expr, int], Expr] = {}
+
+        def run(index: Expr, count: int) -> Expr:
+            if (index, count) not in read:
+                read[index, count] = self.let("run", node("shared", words.WORDS[count], (index,)))
+            return read[index, count]
+
+        return run
 
     def declare(self, model: Expr, value: Expr) -> Expr:
         """One register of a variable."""

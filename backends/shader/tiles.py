@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from deg.backends.shader.lane_tiles import LaneTiles
 from deg.backends.shader.options import InFragments, InRegisters, ShaderOptions
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.backends.tuning import Numbers
@@ -87,6 +88,13 @@ class ShaderTiles(Rules):
         usable = [one for one in usable if fits and one.m <= target.subgroup <= 4 * one.m]
         return max(usable, key=lambda one: one.m, default=None)
 
+    def lanes(self, dtype: str) -> LaneTiles | None:
+        matrix = self.matrix(dtype)
+        known = [
+            one for one in self.target.fragments if one.shape.dtype == dtype and matrix and one.shape.m == matrix.m
+        ]
+        return LaneTiles(self, known) if any(one.shape == matrix for one in known) else None
+
     def rows(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
         vector = min(4 if shape.latency_bound else VECTOR_BYTES // shape.element_bytes, 8, power_of_two_in(width))
@@ -138,9 +146,12 @@ class ShaderTiles(Rules):
         return few, many
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
+        few = not shape.reduced and shape.typical_rows and shape.typical_rows <= _FEW_ROWS
+        if shape.along_terms and (shape.packed or not few) and (lanes := self.lanes(shape.dtype)):
+            return lanes.contract(shape)
         if shape.reduced:
             return self.reducing_tiles(shape)
-        if shape.typical_rows and shape.typical_rows <= _FEW_ROWS:
+        if few:
             counts = {1: 1, 2: 2, 4: 4, None: 8} if self.large else {1: 1, None: 4}
             return tuple(self.matrix_vector(shape, most, rows) for most, rows in counts.items())
         if matrix := self.matrix(shape.dtype):
@@ -202,6 +213,14 @@ class ShaderTiles(Rules):
             clamps_rows=shape.grouped,
         )
 
+    def direct_tile(self, shape: ContractShape, most: int | None, numbers: Numbers) -> ContractTile:
+        rows, columns, depth, threads, down = numbers
+        lanes = Axis("column", columns, 1, threads // down, columns * down // threads)
+        depth = clamp(power_of_two(shape.depth or depth), 8, depth // shape.products)
+        options = ShaderOptions(InRegisters(direct=True), rereads=True, hoists=shape.grouped)
+        axes = _beside("row", rows, lanes, threads), lanes, _in_registers("k", depth)
+        return ContractTile(most, *axes, threads, options=options, clamps_rows=True)
+
     def matrix_tile(
         self, shape: ContractShape, most: int | None, matrix: MatrixShape, numbers: Numbers
     ) -> ContractTile:
@@ -233,6 +252,8 @@ class ShaderTiles(Rules):
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         at_once = 12 if self.large else 1
+        if known := self.lanes(shape.dtype):
+            return known.attend(shape, at_once)
         if matrix := self.matrix(shape.dtype):
             keys, lanes, subgroup = 4 * matrix.n, matrix.n // 2, self.target.subgroup
             few = self.attend_tile(

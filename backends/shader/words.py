@@ -54,6 +54,13 @@ def _run(rest: Expr, elements: int, more: int) -> Expr:
     return apply("shr", rest, elements.bit_length() - 1) + more
 
 
+def word_at(offset: Expr, per_word: int, reader: Reader) -> Expr:
+    """The word that starts with the element at an offset, out of a run of four whose start is known."""
+    found = _locate(offset, 4 * per_word)
+    assert found, "the threads' terms start on runs"
+    return part(reader(found[0], 4), found[1] // per_word)
+
+
 class Codec:
     """Converts between elements and words, and remembers where elements came from, so that a copy keeps its bits."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from deg.compiler.dtypes import FP8
 from deg.compiler.ir.algebra import replace, terms
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, static, walk
-from deg.compiler.ir.program import Domain
+from deg.compiler.ir.program import Domain, loads_in
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.factors import (
     Product,
@@ -127,6 +127,12 @@ def _is_plain(operand: Expr, product: Product, side: Sequence[Expr], dtype: str)
     return load.args == (*side, product.bound) and len(side) == 1 and not (load.attr.fill or load.attr.stored)
 
 
+def _runs_along_terms(product: Product) -> bool:
+    """Of the loads in the right operand that follow the terms, some do so in their last subscript alone."""
+    loads = [one for one in loads_in([product.right]) if product.bound in one.free and len(one.free) > 1]
+    return any(all(product.bound not in subscript.free for subscript in one.args[:-1]) for one in loads)
+
+
 def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, context: Context) -> ContractShape:
     low, high = layout.ends
     sides = [side for one in products for side in (one.left, one.right)]
@@ -155,6 +161,7 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
         packed=0 if blocks else max(shared_span(one.right, one.bound) for one in products),
         packed_bits=max(packed_bits(one.right) for one in products),
         plain_left=plain_left,
+        along_terms=all(_runs_along_terms(one) for one in products),
         grouped=bool(layout.selection),
         reduced=layout.blocks.width if layout.blocks else 0,
     )

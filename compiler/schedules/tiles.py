@@ -60,6 +60,8 @@ class ContractShape:
     """Of a value of such an operand, with its share of the scales."""
     plain_left: bool = False
     """As `plain`, of the left operand alone."""
+    along_terms: bool = False
+    """Whether neighbouring terms of the right operand are neighbours in memory."""
     grouped: bool = False
     """Whether rows select their right operand. Rows are then counted by the group, and each group is a copy."""
     reduced: int = 0

@@ -1,23 +1,4 @@
-// ---- What the build needs of a device, and its pipelines there.
-
-struct deg_context {
-  VkDevice device;
-  VkPipelineCache cache;
-  VkPhysicalDeviceProperties properties;
-  VkPhysicalDeviceMemoryProperties memory;
-  uint32_t subgroup; // the least size that one can have, or 0 without shuffles
-  int can_require_subgroup;
-  uint32_t loop_limit;
-  VkDescriptorSetLayout set_layouts[DEG_MOST_BINDINGS + 1]; // by the count of storage buffers
-  VkPipelineLayout layouts[DEG_MOST_BINDINGS + 1];
-  VkPipeline pipelines[DEG_SHADERS + 1];
-};
-
-// Declares one of Vulkan's structs, with all but its type zero.
-#define DEG_STRUCT(type, name, tag) \
-  type name;                        \
-  memset(&name, 0, sizeof name);    \
-  name.sType = (VkStructureType)(tag)
+// ---- What the build needs of a device.
 
 // VkCooperativeMatrixPropertiesKHR, which headers before 1.3.255 lack.
 typedef struct {
@@ -144,12 +125,14 @@ static void deg_check_matrix(const deg_survey *survey, const deg_matrix_entry *w
   for (uint32_t at = 0; at < count; at++) offers[at].sType = (VkStructureType)DEG_MATRIX_OFFER_TYPE;
   deg_require(survey->task, list(survey->physical, &count, offers), "list the device's matrices");
   for (const deg_matrix_offer *one = offers; one < offers + count; one++) {
-    int sized = one->m == size && one->n == size && one->k == size && one->scope == DEG_SUBGROUP_SCOPE;
+    int sized = one->m == size && one->n == wanted->columns && one->k == size && one->scope == DEG_SUBGROUP_SCOPE;
     int sums = one->c_type == DEG_COMPONENT_F32 && one->result_type == DEG_COMPONENT_F32 && !one->saturating;
     if (sized && sums && one->a_type == wanted->component && one->b_type == wanted->component) return;
   }
-  deg_lacks(survey, deg_print(survey->task, "cooperative matrices of %s, %u on a side", wanted->dtype, (unsigned)size));
+  deg_lacks(survey, deg_print(survey->task, "cooperative matrices of %s, %u by %u", wanted->dtype, (unsigned)size, (unsigned)wanted->columns));
 }
+
+static void deg_check_layouts(const deg_survey *survey);
 
 static void deg_examine(deg_task *task, void *data) {
   deg_survey *survey = (deg_survey *)data;
@@ -173,6 +156,7 @@ static void deg_examine(deg_task *task, void *data) {
   deg_check_subgroups(survey);
   deg_check_features(survey);
   for (const deg_matrix_entry *matrix = deg_matrices; matrix->dtype; matrix++) deg_check_matrix(survey, matrix);
+  deg_check_layouts(survey);
 }
 
 static deg_result deg_open(VkInstance instance, VkPhysicalDevice physical, deg_context **context, deg_error *error) {
@@ -207,58 +191,4 @@ void deg_destroy(deg_context *context) {
     vkDestroyDescriptorSetLayout(context->device, context->set_layouts[at], NULL);
   }
   free(context);
-}
-
-static VkPipelineLayout deg_layout(deg_task *task, deg_context *context, uint32_t buffers) {
-  if (!context->set_layouts[buffers]) {
-    VkDescriptorSetLayoutBinding *bindings = DEG_BORROW(task, VkDescriptorSetLayoutBinding, buffers + 1);
-    for (uint32_t at = 0; at <= buffers; at++) {
-      bindings[at].binding = at;
-      bindings[at].descriptorType = at ? VK_DESCRIPTOR_TYPE_STORAGE_BUFFER : VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER;
-      bindings[at].descriptorCount = 1;
-      bindings[at].stageFlags = VK_SHADER_STAGE_COMPUTE_BIT;
-    }
-    DEG_STRUCT(VkDescriptorSetLayoutCreateInfo, info, VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
-    info.bindingCount = buffers + 1;
-    info.pBindings = bindings;
-    VkDescriptorSetLayout made;
-    deg_require(task, vkCreateDescriptorSetLayout(context->device, &info, NULL, &made), "make a layout");
-    context->set_layouts[buffers] = made;
-  }
-  if (!context->layouts[buffers]) {
-    DEG_STRUCT(VkPipelineLayoutCreateInfo, info, VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO);
-    info.setLayoutCount = 1;
-    info.pSetLayouts = &context->set_layouts[buffers];
-    VkPipelineLayout made;
-    deg_require(task, vkCreatePipelineLayout(context->device, &info, NULL, &made), "make a layout");
-    context->layouts[buffers] = made;
-  }
-  return context->layouts[buffers];
-}
-
-// For the form of a dispatch's shader that suits the device's subgroups. All its forms give the same bits.
-static VkPipeline deg_pipeline(deg_task *task, deg_context *context, const deg_dispatch_entry *dispatch) {
-  uint32_t shader = deg_forms[dispatch->forms.first].shader;
-  DEG_EACH(at, dispatch->forms) {
-    if (deg_forms[at].subgroup <= context->subgroup) shader = deg_forms[at].shader;
-  }
-  if (context->pipelines[shader]) return context->pipelines[shader];
-  const char *doing = deg_print(task, "compile %s", deg_shader(shader).name);
-  DEG_STRUCT(VkPipelineShaderStageRequiredSubgroupSizeCreateInfo, size, VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
-  size.requiredSubgroupSize = dispatch->exact_subgroup;
-  DEG_STRUCT(VkComputePipelineCreateInfo, info, VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO);
-  info.layout = deg_layout(task, context, dispatch->bindings.count);
-  info.stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
-  info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
-  info.stage.pName = "main";
-  if (dispatch->exact_subgroup) info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
-  if (dispatch->exact_subgroup && context->can_require_subgroup) info.stage.pNext = &size;
-  DEG_STRUCT(VkShaderModuleCreateInfo, code, VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO);
-  code.codeSize = deg_shader(shader).bytes;
-  code.pCode = deg_shader(shader).words;
-  deg_require(task, vkCreateShaderModule(context->device, &code, NULL, &info.stage.module), doing);
-  VkResult result = vkCreateComputePipelines(context->device, context->cache, 1, &info, NULL, &context->pipelines[shader]);
-  vkDestroyShaderModule(context->device, info.stage.module, NULL);
-  deg_require(task, result, doing);
-  return context->pipelines[shader];
 }

@@ -92,28 +92,6 @@ VkDeviceSize deg_scratch_needed(const deg_recorder *recorder) { return recorder 
 
 static VkDeviceSize deg_uniform_stride(void) { return deg_round_up(4 * DEG_MOST_WORDS, DEG_ALIGNMENT); }
 
-// Memory that the host can write: the device's own if it has room, since a shader reads that sooner.
-static VkResult deg_allocate_uniforms(const deg_context *context, deg_page *page) {
-  VkMemoryRequirements needs;
-  vkGetBufferMemoryRequirements(context->device, page->buffer, &needs);
-  DEG_STRUCT(VkMemoryAllocateInfo, info, VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO);
-  info.allocationSize = needs.size;
-  VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-  for (int local = 1; local >= 0; local--) {
-    VkMemoryPropertyFlags wanted = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
-    if (local) wanted |= VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-    for (uint32_t type = 0; type < context->memory.memoryTypeCount; type++) {
-      if (!(needs.memoryTypeBits >> type & 1) || (context->memory.memoryTypes[type].propertyFlags & wanted) != wanted) continue;
-      VkDeviceMemory memory;
-      info.memoryTypeIndex = type;
-      if ((result = vkAllocateMemory(context->device, &info, NULL, &memory)) < 0) continue;
-      page->memory = memory;
-      return result;
-    }
-  }
-  return result;
-}
-
 static VkResult deg_fill_page(const deg_context *context, deg_page *page) {
   VkDescriptorPoolSize sizes[2] = {{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, DEG_PAGE_DISPATCHES},
                                    {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, DEG_PAGE_DISPATCHES * DEG_MOST_BINDINGS}};
@@ -131,7 +109,7 @@ static VkResult deg_fill_page(const deg_context *context, deg_page *page) {
   page->pool = pool;
   if ((result = vkCreateBuffer(context->device, &buffer_info, NULL, &buffer)) < 0) return result;
   page->buffer = buffer;
-  if ((result = deg_allocate_uniforms(context, page)) < 0) return result;
+  if ((result = deg_allocate_visible(context->device, &context->memory, buffer, &page->memory)) < 0) return result;
   if ((result = vkBindBufferMemory(context->device, buffer, page->memory, 0)) < 0) return result;
   return vkMapMemory(context->device, page->memory, 0, VK_WHOLE_SIZE, 0, &page->mapped);
 }

@@ -120,8 +120,15 @@ typedef struct {
 
 typedef struct {
   const char *dtype;
-  uint32_t component, size;
+  uint32_t component, size, columns;
 } deg_matrix_entry;
+
+// `firsts` has the first thread's elements of the two operands and of the sums, and then -1.
+enum { DEG_PROBED_ELEMENTS = 16 };
+typedef struct {
+  uint32_t probe, across, vector;
+  int16_t firsts[3][DEG_PROBED_ELEMENTS];
+} deg_layout_entry;
 
 typedef struct {
   const char *name, *device;

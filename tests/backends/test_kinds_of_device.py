@@ -33,6 +33,12 @@ def test_the_plain_tiles_of_a_large_gpu(check):
     check(adjusted("vulkan", cores=132, matrices=()))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [*cross_section.CHECKS, cross_section.check_grouped_and_reduced_products])
+def test_matrices_of_an_unknown_layout(check):
+    check(adjusted("vulkan", fragments=()))
+
+
 @pytest.mark.parametrize("depth", [3, 12, 16])
 def test_narrow_16_bit_heads(depth, shader_backend):
     """A thread then has less than 16 bytes of a value to stage."""
@@ -75,7 +81,7 @@ def with_cooperative_matrices():
 @on_lavapipe
 def test_cooperative_matrices():
     (target,) = targets_after_cross_section(["vulkan"], **with_cooperative_matrices())
-    assert "f16" in [shape["dtype"] for shape in target["matrices"]]
+    assert "f16" in [shape["dtype"] for shape in target["matrices"]] and target["fragments"]
 
 
 @pytest.mark.parametrize("columns", [100, 128, 192, 200])

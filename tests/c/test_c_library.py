@@ -3,6 +3,7 @@
 As a script, it does the same for a product on whichever driver the environment names.
 """
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -11,12 +12,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from c_driver import Host, build
+from c_driver import Host, Refused, build
 from calls import assert_same_bits
 from support import ROOT, has_gpu, library
 
 import deg
 from deg import checking
+from deg.backends.build import profiles
 from deg.compiler.front.cases import variant_of
 from deg.runtime import trace
 
@@ -69,17 +71,31 @@ def test_every_case_with_and_without_its_optional_tensors(name, tmp_path):
                 assert_the_runtimes_bits(host, checking.Trial(deg.ops[name], spec, case), without)
 
 
-@pytest.mark.skipif(not SLOW and not has_gpu(), reason="slow on a software driver; set DEG_TEST_SLOW=1")
 def test_cooperative_matrices():
     """On lavapipe there is no validation, since Debian 12's layers are older than the extension."""
     drivers = list(RECENT_TOOLS.glob("share/vulkan/icd.d/lvp_icd*.json"))
     if not drivers and not os.environ.get("CI"):
         pytest.skip("needs conda-forge's lavapipe, which scripts/setup installs if it finds micromamba or conda")
     settings = {"PATH": f"{RECENT_TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}", "DEG_VULKAN_VALIDATION": "0"}
-    settings |= {"PYTHONPATH": str(ROOT / "tests")} | ({} if has_gpu() else {"VK_ICD_FILENAMES": str(drivers[0])})
+    settings |= {"PYTHONPATH": os.pathsep.join(sys.path)} | ({} if has_gpu() else {"VK_ICD_FILENAMES": str(drivers[0])})
     done = subprocess.run([sys.executable, __file__], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("matrices: True\n")
+    assert "matrices: True\n" in done.stdout
+    assert "needs that driver's layout of cooperative matrices" in done.stdout
+
+
+def print_refusal_of_another_layout(folder):
+    own = deg.device("vulkan").target
+    others = tuple(dataclasses.replace(one, sums=one.sums[::-1]) for one in own.fragments)
+    (folder / "gpu.json").write_text(
+        json.dumps(profiles.describe({"vulkan": dataclasses.replace(own, fragments=others)}))
+    )
+    with (
+        pytest.raises(Refused) as refusal,
+        Host(build(folder, "--from", folder / "calls.json", "-t", folder / "gpu.json")),
+    ):
+        pass
+    print(refusal.value)
 
 
 if __name__ == "__main__":
@@ -87,3 +103,4 @@ if __name__ == "__main__":
         hold_to_the_runtime(Path(place), chosen_trials(("linear", in_f16)))
         kernels = json.loads(Path(place, "spirv/manifest.json").read_text())["kernels"]
         print("matrices:", "exactSubgroup" in json.dumps(kernels))
+        print_refusal_of_another_layout(Path(place))

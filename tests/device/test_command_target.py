@@ -26,6 +26,8 @@ from deg.runtime.drivers.triton import launch
 
 DEVICE = "cuda" if has_gpu() else "cpu"
 H100 = dataclasses.replace(HOPPER, name="NVIDIA H100 80GB HBM3", f64=True)
+SQUARE = {"dtype": "f16", "m": 16, "n": 16, "k": 16}
+NO_LAYOUT = {"shape": SQUARE, "across": 0, "vector": 2, "lefts": [0], "rights": [0], "sums": [0]}
 NORM = ["-k", "rms_norm", "--set", "C=96", "--set", "T=f32"]
 
 
@@ -139,8 +141,8 @@ def test_a_name_stands_for_its_model(machine, backend):
     name, target = machine["devices"]["triton"]["architecture"], profiles.described(machine)[backend].target
     if name not in profiles.MODELS or profiles.MODELS[name].name != machine["devices"]["triton"]["name"]:
         pytest.skip("no name stands for this GPU")
-    square = tuple(sorted((one for one in target.matrices if one.m == one.n == one.k == 16), key=str, reverse=True))
-    assert profiles.named(name)[backend].target == dataclasses.replace(target, matrices=square)
+    used = tuple(sorted((one for one in target.matrices if one.m == one.k == 16), key=dataclasses.astuple))
+    assert profiles.named(name)[backend].target == dataclasses.replace(target, matrices=used)
 
 
 def test_a_module_refuses_another_architecture_and_a_files_module_another_model(machine, tmp_path):
@@ -191,6 +193,7 @@ def test_a_portable_build_has_no_target(machine):
         ("machine.json", {"name": "a\nb"}, "`name` cannot be"),
         ("machine.json", {"architecture": '"'}, "`architecture` cannot be"),
         ("machine.json", {"matrices": [{"dtype": "f16"}]}, "does not describe devices"),
+        ("machine.json", {"fragments": [NO_LAYOUT]}, "`fragments` cannot be"),
         ("machine.json", {"tuning": {"a": 1}}, "does not describe devices"),
         ("machine.json", {"colour": "red"}, "`colour` cannot be"),
     ],

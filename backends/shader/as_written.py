@@ -26,16 +26,19 @@ class Made(Flag):
     SUM = auto()
     CHAIN = auto()  # a sum whose last step multiplies and adds
     PRODUCT = auto()
+    SCALED = auto()  # a function whose last step is a product, which a driver may or may not fuse into a sum
     POWER = auto()  # an exponential, a logarithm or a root
     ROUNDED = auto()  # by the spec's own `f32(...)`, which no arithmetic may be fused through
 
 
 _NOHOW, _SUMS = Made(0), Made.SUM | Made.CHAIN
+_TERMS = _SUMS | Made.SCALED
 _MADE = {
     **dict.fromkeys(("add", "sub"), Made.SUM),
-    **dict.fromkeys(("mul", "quick_div", "div", "sigmoid"), Made.PRODUCT),
+    "mul": Made.PRODUCT,
+    **dict.fromkeys(("quick_div", "div", "sigmoid"), Made.PRODUCT | Made.SCALED),
     **dict.fromkeys(("exp", "exp2", "log2", "sqrt", "rsqrt", "pow"), Made.POWER),
-    "log": Made.POWER | Made.PRODUCT,
+    "log": Made.POWER | Made.PRODUCT | Made.SCALED,
     "fma": Made.CHAIN,
 }
 _TRANSPARENT = ("neg", "abs", "select")
@@ -48,10 +51,10 @@ def fence_regroupings(kernel: Kernel) -> Kernel:
     def change(one: Instruction) -> list[Instruction]:
         if isinstance(one, tile.Assign) and one.value.op == "add" and one.value.args[0] is one.target:
             # A running total. Its loop is the order of the sum.
-            return [tile.Assign(one.target, one.target + fences.against(_SUMS, fences.rewriter(one.value.args[1])))]
+            return [tile.Assign(one.target, one.target + fences.against(_TERMS, fences.rewriter(one.value.args[1])))]
         one = one.mapped(fences.rewriter)
         if isinstance(one, tile.Reduce) and one.reducer is Reducer.SUM and one.value.op != "var":
-            one = one.mapped(lambda term: fences.against(_SUMS, term))
+            one = one.mapped(lambda term: fences.against(_TERMS, term))
         return [one]
 
     body = kernel.expanded(change).body
@@ -102,7 +105,9 @@ class _Fences:
         value = fused(value) if value.op == "sub" else value  # a driver would fuse it in some tiles, and not in others
         op, args = value.op, value.args
         match op:
-            case "add" | "sub" | "lt" | "le" | "eq":
+            case "add" | "sub":
+                args = tuple([self.against(_TERMS, arg) for arg in args])
+            case "lt" | "le" | "eq":
                 args = tuple([self.against(_SUMS, arg) for arg in args])
             case "mul" | "quick_div":
                 args = self.factors(*args)

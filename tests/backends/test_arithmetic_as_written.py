@@ -45,6 +45,19 @@ def test_expressions_have_the_bits_of_numpy(load, compiled_backend):
         assert_same_bits(got, np.array(want, F32), formula)
 
 
+def test_a_logarithm_or_a_quotient_is_rounded_before_a_sum(load, shader_backend):
+    """NVIDIA's driver fused the product that ends `log` into the sum for only some of a thread's elements."""
+    kernel = load("""
+        @kernel
+        def both(x: f32[N], a: f32[N], *, term: out(f32[3, N]), total: out(f32[3, N])):
+            term[i, n] = log(x[n]) if i == 0 else sigmoid(x[n]) if i == 1 else 3 / x[n]
+            total[0, n] = a[n] - log(x[n]); total[1, n] = a[n] - sigmoid(x[n]); total[2, n] = a[n] - 3 / x[n]
+    """).both
+    x, a = np.abs(normal(200)) * 9 + 0.1, normal(200, seed=1)
+    term, total = kernel(x, a, backend=shader_backend)
+    assert total.tobytes() == (a - term).tobytes()
+
+
 def test_an_epilogue_of_three_factors_in_any_tile(load, shader_backend):
     kernel = load("""
         @kernel(batch=M)

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from deg.compiler.ir.expr import Expr, static
 from deg.compiler.ir.table import Table
 
 _WARP = 32
@@ -26,6 +27,16 @@ class HeldTable:
         while len(rows[0]) > _ROW:
             rows = [row[start::2] for row in rows for start in (0, 1)]
         return rows
+
+    @property
+    def period(self) -> int:
+        """After how many lanes a warp holds the same entries again."""
+        return len(self.rows[0])
+
+    def needed_of(self, index: Expr) -> Expr:
+        """A shuffle needs no mask that keeps the bits which tell its lanes apart."""
+        masked = self.form == "lanes" and index.op == "and" and static(index.args[1]) == self.period - 1
+        return index.args[0] if masked else index
 
     def entry(self, index: str) -> str:
         """The code that looks up an entry."""

@@ -1,27 +1,26 @@
 """Decodes a product's quantised operand two values at a time, in the 16-bit type that the matrix units take.
 
-An operand `scale * code + offset` then costs four instructions a pair. A code becomes a float by being put under an
-exponent that makes its lowest bit worth 1. These nodes work on the two halves of an i32, and their attr is the type:
+An operand `scale * code + offset` then costs four instructions a pair. These nodes work on the two halves of an i32,
+and their attr is the type:
 
-    pair_of     args: an f32, which is rounded into both halves
-    pair_fma    args: three pairs
-    pair_under  args: a word, a mask and the exponents' bits. `word & mask | exponents`, which LLVM would split.
+    pair_of    args: two f32, which are rounded into its halves
+    pair_fma   args: three pairs
+    pair_line  args: a pair, and a pair that holds the scale and the offset for both of those
 """
 
 import dataclasses
 from typing import NamedTuple
 
-import ml_dtypes
-
+from deg.backends.triton.fields import BOTH, Field, field_of, fraction_bits
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.repeats import Spread, is_positional, split_division
-from deg.compiler.dtypes import DTYPES, HALVES
+from deg.compiler.dtypes import HALVES
 from deg.compiler.ir.algebra import Rewriter, apply, bitcast, convert, lookup, replace, split_constant
 from deg.compiler.ir.expr import Expr, const, node, static, walk
 from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel
 from deg.compiler.schedules.parts.factors import narrow_types
 
-_BOTH = 0x10001
+_SIGNS = 0x80008000 - 2**32
 
 
 class _Affine(NamedTuple):
@@ -62,7 +61,11 @@ def _in_pairs(operand: Expr, summed: Axis) -> Expr | None:
         else _floats((first.args[0], second.args[0]), dtype)
     ):
         return None
-    result = node("pair_fma", "i32", (codes, _pair(form.scale, dtype), _pair(form.offset, dtype)), dtype)
+    scale, offset = _without_conversions(form.scale), _without_conversions(form.offset)
+    if "const" in (scale.op, offset.op):
+        result = node("pair_fma", "i32", (codes, _pair(scale, dtype), _pair(offset, dtype)), dtype)
+    else:
+        result = node("pair_line", "i32", (codes, node("pair_of", "i32", (scale, offset), dtype)), dtype)
     return node("spread", dtype, (result, summed.lane), Spread(pairs, summed.size - 2, halves=True))
 
 
@@ -106,50 +109,63 @@ def _plus(offset: Expr, more: Expr) -> Expr:
 
 def _pair(value: Expr, dtype: str) -> Expr:
     return (
-        bitcast(convert(value, dtype), "i32") * _BOTH
+        bitcast(convert(value, dtype), "i32") * BOTH
         if value.op == "const"
-        else node("pair_of", "i32", (value,), dtype)
+        else node("pair_of", "i32", (value, value), dtype)
     )
 
 
 def _entries(even: Expr, odd: Expr, dtype: str) -> Expr | None:
     """Two entries of one table as a pair."""
-    bits = [bitcast(convert(const(entry), dtype), "i32") for entry in even.attr]
-    low, high = (tuple((entry * place).attr for entry in bits) for place in (1, 2**16))
-    return lookup(low, even.args[0]) | lookup(high, odd.args[0]) if even.attr == odd.attr else None
+    table = tuple(_pair(const(float(entry)), dtype).attr for entry in even.attr)
+    low, high = (lookup(table, one.args[0]) for one in (even, odd))
+    return node("blend", "i32", (const(0xFFFF), low, high)) if even.attr == odd.attr else None
+
+
+def _without_conversions(scale: Expr) -> Expr:
+    """A product with a small integer has the same value, and no shift or conversion, which are slow instructions."""
+    if scale.op != "mul":
+        return scale
+    for factor, code in (scale.args, scale.args[::-1]):
+        if code.op == "convert" and code.args[0].dtype == "i32" and (one := field_of(code.args[0])) and one.mask <= 255:
+            value, excess = (bitcast(bits, "f32") for bits in one.under("f32", 16))
+            # Its product with a power of two is exact and finite, and so one instruction can take that off again.
+            if "f16" in narrow_types(factor) and not one.least:
+                return apply("fma", value, factor, factor * -excess)
+            return factor * (value - excess)
+    return scale
 
 
 def _floats(codes: tuple[Expr, Expr], dtype: str) -> Expr | None:
     """Two small integers as a pair, exactly."""
-    least, most = min(one.low for one in codes), max(one.high for one in codes)
-    if all(split_constant(one)[0].low >= 0 for one in codes):
-        least = min(split_constant(one)[1] for one in codes)
-    unit = 1 << ml_dtypes.finfo(DTYPES[dtype].numpy).nmant
+    if not (field := _halves(*codes)):
+        return None
+
+    def fma(*args: Expr) -> Expr:
+        return node("pair_fma", "i32", args, dtype)
+
+    minus, room = _pair(const(-1.0), dtype), fraction_bits(dtype) - field.mask.bit_length()
+    if room >= 0:
+        apart = min(field.shift.multiple, 8)
+        value, excess = field.under(dtype, (room // apart + 1) * apart)
+        return fma(value, _pair(const(1.0), dtype), excess | _SIGNS)
+    # The fraction lacks room for the top bit. Turned over, it doubles the unit that is taken off.
+    low = field._replace(mask=127, flip=field.flip & 127).under(dtype, 1)[0]
+    top = field._replace(mask=128, flip=~field.flip & 128).under(dtype, 1)[0]
+    value, more = fma(top, minus, low), field.least + 128
+    return fma(value, _pair(const(1.0), dtype), _pair(const(float(more)), dtype)) if more else value
+
+
+def _halves(even: Expr, odd: Expr) -> Field | None:
+    """Two codes as one field in each half of a word. Most often both came from one."""
+    low, high = field_of(even), field_of(odd)
+    alike = low and high and high == low._replace(shift=high.shift) and high.shift - low.shift is const(16)
+    if alike and low and low.mask <= 255:
+        return low
+    least, most = min(even.low, odd.low), max(even.high, odd.high)
+    if all(split_constant(one)[0].low >= 0 for one in (even, odd)):
+        least = min(split_constant(one)[1] for one in (even, odd))
     if most - least > 255 or not -128 <= least <= 0:
         return None
-    word, mask = _word(codes[0] - least, codes[1] - least, (1 << (most - least).bit_length()) - 1)
-    one, exponents = _pair(const(1.0), dtype), _pair(const(float(unit)), dtype)
-
-    def under(bits: Expr, kept: int) -> Expr:
-        return node("pair_under", "i32", (bits, const(kept * _BOTH), exponents), dtype)
-
-    def plus(pair: Expr, amount: int) -> Expr:
-        return node("pair_fma", "i32", (pair, one, _pair(const(float(amount)), dtype)), dtype) if amount else pair
-
-    if mask < unit:
-        return plus(under(word, mask), least - unit)
-    # The fraction lacks room for the top bit. Turned over, it doubles the unit that is taken off.
-    parts = under(apply("xor", word, -1), unit), _pair(const(-1.0), dtype), under(word, unit - 1)
-    return plus(node("pair_fma", "i32", parts, dtype), least + unit)
-
-
-def _word(even: Expr, odd: Expr, mask: int) -> tuple[Expr, int]:
-    """A word with the two codes in the low bits of its halves, and those bits. Most often both came from one."""
-    if even.op == odd.op == "and" and static(even.args[1]) == static(odd.args[1]) == mask:
-        low, high = even.args[0], odd.args[0]
-        word, shift = low.args if low.op == "shr" else (low, const(0))
-        if high.op == "shr" and any(
-            high.args[0] is a and high.args[1] - b is const(16) for a, b in ((word, shift), (low, const(0)))
-        ):
-            return low, mask
-    return even + odd * 2**16, mask
+    mask = (1 << max(most - least, -least).bit_length()) - 1
+    return Field(even - least + (odd - least) * 2**16, const(0), mask, 0, least)

@@ -33,7 +33,7 @@ OPERATIONS = {
     **{name: f"deg_{name}({{0}})" for name in ("tanh", "sigmoid", "round", "pinned")},
     **{name: f"deg_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
     "sqrt": "tl.sqrt_rn({0})", "sqrt.f64": "tl.sqrt({0})", "div": "tl.div_rn({0}, {1})", "div.f64": " / ",
-    "round32": "{1}", "decoded": "{1}", "pair_under": "deg_pair_under({0}, {1}, {2})",
+    "round32": "{1}", "decoded": "{1}", **{name: f"deg_{name}({{0}}, {{1}}, {{2}})" for name in ("under", "blend")},
     "neg": "(-{1})", "not": "({1} == 0)", "fma": "tl.fma({0}, {1}, {2})",
     "add": " + ", "sub": " - ", "mul": " * ", "quick_div": " / ", "quot": " // ", "rem": " % ",
     "shl": " << ", "shr": " >> ", "and": " & ", "or": " | ", "xor": " ^ ", "lt": " < ", "le": " <= ", "eq": " == ",
@@ -154,13 +154,13 @@ class _Triton(Listing):
             case "bitcast", (source,):
                 return Text(_bitcast(self.text(source).code, self.held(source.dtype), self.held(value.dtype)))
             case "lookup", (index,):
-                word = self.tables[value.attr].entry(self.text(index).code)
+                word = (table := self.tables[value.attr]).entry(self.text(table.needed_of(index)).code)
                 return Text(word if value.dtype == "i32" else _bitcast(word, "i32", value.dtype))
             case "spread", (coarse, _):
                 return Text(self.spread(coarse, value.attr, axes, value.dtype))
             case "lane_bit", _:
                 return Text(f"deg_lane_bit({value.attr}, {axes[0].size})")
-            case "pair_of" | "pair_fma", _:
+            case "pair_of" | "pair_fma" | "pair_line", _:
                 return Text(
                     f"deg_{value.op}_{value.attr}({', '.join(self.expanded(arg, axes).code for arg in value.args)})"
                 )

@@ -138,6 +138,10 @@ def _ragged(name: str, sequences: list[tuple[int, int]]) -> Workload:
     return Workload(f"ragged_attention {name}", "ragged_attention", sizes, integers, flops=flops)
 
 
+def _decodes(count: int) -> Workload:
+    return _ragged(f"{count} decodes", [(1, 256 + 64 * (n % 64)) for n in range(count)])
+
+
 def _delta(rows: int, tokens: int, kernel: str = "fork_delta_rule") -> Workload:
     sizes = {"B": rows, "L": tokens, "H": 16, "HV": 32, "K": 128, "V": 128, "N": rows}
     return Workload(f"{kernel} B{rows} T{tokens}", kernel, sizes, {"h0_idx": list(range(rows))}, wanted=("store",))
@@ -175,7 +179,7 @@ WORKLOADS = [
     _forks("decode B32 N4096", 32, 1, 4096),
     _forks("decode B1 N32768", 1, 1, 32768),
     _forks("prefill L4096", 1, 4096, 4096),
-    _ragged("64 decodes", [(1, 256 + 64 * n) for n in range(64)]),
+    _decodes(64),
     _ragged("48 decodes, 2 prefills", [*((1, 256 + 64 * n) for n in range(48)), (1008, 1008), (992, 4096)]),
     *(_delta(*sizes) for sizes in ((64, 1), (64, 32), (1, 4096))),
     _delta(1, 4096, "chunk_delta_rule"),
@@ -218,7 +222,7 @@ OTHERS = [
             ("48 decodes, 2 prefills", [1] * 48 + [1008, 992], 64),
         )
     ),
-    _ragged("640 decodes", [(1, 256 + 64 * (n % 64)) for n in range(640)]),
+    _decodes(640),
     _ragged("63 short decodes, 1 of N131072", [*[(1, 256)] * 63, (1, 131072)]),
     _ragged("64 x 5 speculated tokens", [(5, 256 + 64 * n) for n in range(64)]),
     _forks("fork-decode B64 P8100", 64, 1, 128, 8100),
@@ -226,4 +230,18 @@ OTHERS = [
     *(_linear(m, width, width) for width in (576, 1024, 2560, 5120) for m in (8, 2048)),
     *(_forks(f"decode B32 N2048 D{head}", 32, 1, 2048, head=head) for head in (64, 256, 512)),
     *(_forks(f"prefill L2048 D{head}", 1, 2048, 2048, head=head) for head in (64, 256, 512)),
+]
+
+# What grows, and a workload before and after.
+TENFOLD = [
+    *(
+        ("pool", _pooled(kernel, "64 decodes", [1] * 64, 64), _pooled(kernel, "64 decodes", [1] * 64, 640))
+        for kernel in ("ragged_delta_rule", "ragged_conv")
+    ),
+    ("tokens", _experts(4096), _experts(40960)),
+    ("sequences", _decodes(64), _decodes(640)),
+    ("rows", _sampling(64, 50, 0.9), _sampling(640, 50, 0.9)),
+    ("vocabulary", _sampling(64, 50, 0.9), _sampling(64, 50, 0.9, 1519360)),
+    ("tokens", _delta(1, 4096, "chunk_delta_rule"), _delta(1, 40960, "chunk_delta_rule")),
+    ("tokens", _logprobs(4096, 151936, 4096), _logprobs(40960, 151936, 4096)),
 ]

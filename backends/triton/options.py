@@ -13,6 +13,8 @@ class TritonOptions(Options):
     """Whether a product's operands are fetched with their contiguous axis last."""
     decodes_pairs: bool = False
     """Whether a quantised operand is decoded two values at a time, in 16 bits."""
+    by_warps: bool = False
+    """Whether each warp runs its own matrix instructions, where larger tiles of the product run a group's."""
     launch_dependents: bool = True
     """Whether the next kernel's workgroups may start, and wait beside this one's."""
     fuses: bool = False

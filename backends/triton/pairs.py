@@ -9,26 +9,18 @@ and their attr is the type:
 """
 
 import dataclasses
-from typing import NamedTuple
 
+from deg.backends.affine import affine_in
 from deg.backends.triton.fields import BOTH, Field, field_of, fraction_bits
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.repeats import Spread, is_positional, split_division
 from deg.compiler.dtypes import HALVES
 from deg.compiler.ir.algebra import Rewriter, apply, bitcast, convert, lookup, replace, split_constant
-from deg.compiler.ir.expr import Expr, const, node, static, walk
+from deg.compiler.ir.expr import Expr, const, node, walk
 from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel
 from deg.compiler.schedules.parts.factors import narrow_types
 
 _SIGNS = 0x80008000 - 2**32
-
-
-class _Affine(NamedTuple):
-    """`scale * code + offset`, with the codes of two neighbours that share the rest."""
-
-    codes: tuple[Expr, Expr]
-    scale: Expr
-    offset: Expr
 
 
 def decode_in_pairs(kernel: Kernel) -> Kernel:
@@ -48,11 +40,7 @@ def _in_pairs(operand: Expr, summed: Axis) -> Expr | None:
     divided = Rewriter(split_division)
     even, odd = (divided(replace(value, {summed.lane: pairs.lane * 2 + place})) for place in range(2))
     fetches = [{one for one in walk([side]) if one.op == "fetch"} for side in (even, odd)]
-    if fetches[0] != fetches[1] or not (form := _affine(even, odd, {})):
-        return None
-    # A product of two 16-bit values rounds as the spec says. Anything else is for a decoded value alone.
-    exact = static(form.offset) == 0 and dtype in narrow_types(form.scale) & narrow_types(form.codes[0])
-    if not (exact or value.op == "decoded"):
+    if fetches[0] != fetches[1] or not (form := affine_in(dtype, even, odd)):
         return None
     first, second = form.codes
     if not (
@@ -67,44 +55,6 @@ def _in_pairs(operand: Expr, summed: Axis) -> Expr | None:
     else:
         result = node("pair_line", "i32", (codes, node("pair_of", "i32", (scale, offset), dtype)), dtype)
     return node("spread", dtype, (result, summed.lane), Spread(pairs, summed.size - 2, halves=True))
-
-
-def _affine(even: Expr, odd: Expr, done: dict[Expr, _Affine | None]) -> _Affine | None:
-    if even not in done:
-        done[even] = _derive(even, odd, done) if even.op == odd.op and even.dtype == "f32" else None
-    return done[even]
-
-
-def _derive(even: Expr, odd: Expr, done: dict[Expr, _Affine | None]) -> _Affine | None:
-    if even.op == "lookup" or (even.op == "convert" and even.args[0].dtype == "i32"):
-        return _Affine((even, odd), const(1.0), const(0.0))
-    differing = [place for place, (a, b) in enumerate(zip(even.args, odd.args, strict=True)) if a is not b]
-    if len(differing) != 1 or not (inner := _affine(even.args[differing[0]], odd.args[differing[0]], done)):
-        return None
-    (codes, scale, offset), others = inner, [arg for place, arg in enumerate(even.args) if place != differing[0]]
-
-    def times(factor: Expr) -> tuple[Expr, Expr]:
-        return scale * factor, offset if static(offset) == 0 else offset * factor
-
-    match even.op, differing[0]:
-        case "decoded", _:
-            return inner
-        case "neg", _:
-            return _Affine(codes, -scale, -offset)
-        case "mul", _:
-            return _Affine(codes, *times(others[0]))
-        case "add", _:
-            return _Affine(codes, scale, _plus(offset, others[0]))
-        case "sub", place:
-            difference = _plus(offset, -others[0])
-            return _Affine(codes, -scale, -difference) if place else _Affine(codes, scale, difference)
-        case "fma", 0 | 1:
-            return _Affine(codes, times(others[0])[0], _plus(times(others[0])[1], others[1]))
-    return None
-
-
-def _plus(offset: Expr, more: Expr) -> Expr:
-    return more if static(offset) == 0 else offset + more
 
 
 def _pair(value: Expr, dtype: str) -> Expr:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from deg.backends.listing import ATOM, OTHER, Line, Listing, Text, identifier, s
 from deg.backends.triton.lookups import hold
 from deg.backends.triton.options import Hint, TritonOptions, Use
 from deg.backends.triton.repeats import Spread
+from deg.backends.triton.warp_products import run_of
 from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES
 from deg.compiler.ir import host, tile
 from deg.compiler.ir.algebra import apply
@@ -121,6 +123,8 @@ class _Triton(Listing):
 
     def reduce(self, one: tile.Reduce) -> str:
         value, axis, axes = one.value, one.axis, axes_of(one.value, one.axis.lane)
+        if one.in_turn:
+            return f"deg_sum_in_turn({self.filled(value, axes).code}, None)"
         if not (one.chains and one.reducer is Reducer.SUM and value.dtype in FLOATS and axis.size > 2):
             return f"tl.{one.reducer}({self.filled(value, axes).code}, {axes.index(axis)})"
         if axes[0] is not axis:
@@ -196,12 +200,14 @@ class _Triton(Listing):
         narrow, wide = [size if counts else 1 for counts, size in runs], [size for _, size in runs]
         return f"tl.reshape(tl.broadcast_to(tl.reshape({code}, {outer + narrow}), {outer + wide}), {_shape(axes)})"
 
-    def operand(self, value: Expr, first: Axis, second: Axis) -> str:
-        axes = axes_of(value) if len(axes_of(value)) == 2 else axes_of(first.lane, second.lane)
+    def operand(self, value: Expr, batch: Sequence[Axis], first: Axis, second: Axis, run: int) -> str:
+        whole = len(axes_of(value)) == len(batch) + 2
+        axes = axes_of(value) if whole else axes_of(*(axis.lane for axis in (*batch, first, second)))
         code = self.filled(value, axes).code
         if self.interpreted and value.dtype != "f32":
             code = self.convert(code, value.dtype, DTYPES[value.dtype].computed_in)
-        return code if axes[0] is first else f"tl.trans({code})"
+        code = f"deg_dealt({code}, {run})" if run else code
+        return code if axes[-2] is first else f"tl.trans({code}{', 0, 2, 1' * len(batch)})"
 
     def instruction(self, one: Instruction) -> Line:
         match one:
@@ -215,7 +221,8 @@ class _Triton(Listing):
                 return Line("let", self.declare(target), [code])
             case tile.Dot(target, left, right, scale, summed):
                 axes, total = target.attr.axes, self.text(target)
-                args = [self.operand(left, axes[0], summed), self.operand(right, summed, axes[1])]
+                (*batch, down, across), run = axes, run_of(one) if self.options.by_warps else 0
+                args = [self.operand(left, batch, down, summed, run), self.operand(right, batch, summed, across, run)]
                 args.append((total if static(scale) == 1 else spell(" * ", [total, self.expanded(scale, axes)])).code)
                 if self.interpreted:
                     return Line("let", total.code, [f"deg_dot({', '.join(args)})"])

@@ -16,6 +16,8 @@ _ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, None)
 _HOPPER_ROW_COUNTS = (16, 32, 64, *range(128, 4096 + 1, 128), None)  # one more row of tiles can add a whole wave
 _GROUP_ROW_COUNTS = (16, 32, 64, 128)  # a group's last tile is part empty, so higher ones waste more than they gain
 
+_FEWEST_ROWS = (1, 4)  # with more, the warps would each read too much of the left operand
+
 _MOST_PRECOMPUTED = 2**27  # weights, which then take scratch memory
 
 LOADS, TMA, PERSISTENT = range(3)
@@ -109,7 +111,8 @@ class ProductTiles(Rules):
         # A tile for a typical few rows takes a computed operand's terms in an order of its own, so it must keep it.
         few = _typically_few(shape)
         small = shape.columns * shape.depth * shape.products * shape.copies <= _MOST_PRECOMPUTED
-        return shape.columns >= 512, 128 if small and not (few or self.decodes(shape) or shape.reduced) else None
+        repaid = small and not (shape.direct and min(shape.columns, shape.depth) < 512)  # a copy that only aligns
+        return shape.columns >= 512, 128 if repaid and not (few or self.decodes(shape) or shape.reduced) else None
 
     def reduced_columns(self, shape: ContractShape) -> int:
         if shape.dtype == "f32" or shape.packed:
@@ -133,7 +136,7 @@ class ProductTiles(Rules):
             return self.fit(shape, {32: small if few or self.hopper else large, None: small if few else large})
         counts = _GROUP_ROW_COUNTS if shape.grouped else _HOPPER_ROW_COUNTS
         if self.decodes(shape):
-            return self.fit(shape, {most: self.packed_tile(shape, most) for most in counts})
+            return self.fit(shape, {most: self.packed_tile(shape, most) for most in (*self.fewest(shape), *counts)})
         if shape.block:
             return self.fit(shape, {most: block_tiles.choose(self, shape, most) for most in counts})
         tiles: dict[int | None, Numbers] = {}
@@ -153,7 +156,13 @@ class ProductTiles(Rules):
             tiles[most] = self.choose(shape.key(most), by_rule, others) if shape.direct else by_rule
         return self.fit(shape, tiles)
 
+    def fewest(self, shape: ContractShape) -> tuple[int, ...]:
+        """The counts of rows for which a warp decodes 16 columns by itself."""
+        return _FEWEST_ROWS if shape.stored_left and not shape.is_part else ()
+
     def packed_tile(self, shape: ContractShape, most: int | None) -> Numbers:
+        if most in _FEWEST_ROWS:
+            return most, 16, 512 if 5 < shape.packed_bits <= 7 else 256, 1, 3, LOADS
         rows = most or 2**16
         usable = {tile: rate for tile, rate in _PACKED.items() if tile[0] <= rows and (self.hopper or tile[0] == 16)}
         tile = self.quickest(shape, rows, usable)
@@ -228,15 +237,18 @@ class ProductTiles(Rules):
         )
 
     def decoding(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
-        """Every tile has 64 columns or more, and so the same kind of instruction."""
+        """A warp takes 16 columns, and a group of four warps 64."""
         rows, columns, depth, warps, stages, form = numbers
         rows = max(rows // power_of_two(shape.products), min(rows, 64))
-        columns = clamp(power_of_two(shape.columns or columns), 64, columns)
+        by_warps = rows < 16
+        columns = clamp(power_of_two(shape.columns or columns), 16 if by_warps else 64, columns)
+        splits = self.splits(shape) if by_warps and not shape.grouped else 1
         # A mask that cuts a word in two would make Triton load it for each value.
-        depth = max(min(depth, power_of_two_in(shape.depth or depth)), min(shape.packed, 256), 64)
+        depth = max(min(depth, power_of_two_in((shape.depth or depth) // splits)), min(shape.packed, 256), 64)
         stages = clamp(self.target.shared_bytes // (depth * (2 * rows + columns * shape.products // 2)), 2, stages)
         axes = Axis("row", rows, 1), Axis("column", columns, 0), Axis("k", depth, 2)
         tma = form != LOADS and self.copies_blocks(shape)
         # The next kernel's workgroups would take whichever places are free, and some cores would get three for two.
-        options = TritonOptions(decodes_pairs=True, launch_dependents=False)
-        return ContractTile(None, *axes, min(32 * warps, 2 * columns), stages, tma=tma, options=options)
+        options = TritonOptions(decodes_pairs=True, by_warps=by_warps and self.hopper, launch_dependents=False)
+        threads, parts = min(32 * warps, 2 * columns) * splits, Axis("part", splits, -2) if splits > 1 else None
+        return ContractTile(None, *axes, threads, stages, tma=tma, options=options, parts=parts)

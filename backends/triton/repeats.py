@@ -34,11 +34,11 @@ def is_positional(value: Expr, axis: Axis) -> bool:
 
 def split_division(value: Expr) -> Expr:
     """Divides a tile's start and its lane apart, so that what a lane adds is known as the kernel compiles."""
-    if value.op in ("quot", "rem") and (divisor := static(value.args[1])) and len(axes := axes_of(value)) == 1:
+    if value.op in ("quot", "rem") and (divisor := static(value.args[1])) and (axes := axes_of(value)):
         found = terms(value.args[0])[0]
-        within = from_terms({term: factor for term, factor in found.items() if term.free == {axes[0].lane}}, 0)
+        within = from_terms({term: factor for term, factor in found.items() if term.free == {axes[-1].lane}}, 0)
         start = value.args[0] - within
-        if not axes_of(start) and start.low >= 0 and within.low >= 0 and start.multiple % divisor == 0:
+        if axes[-1] not in axes_of(start) and start.low >= 0 and within.low >= 0 and start.multiple % divisor == 0:
             return apply(value.op, start, divisor) + apply(value.op, within, divisor)
     return value
 

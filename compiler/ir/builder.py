@@ -53,6 +53,13 @@ class Builder:
             value = target
         return value
 
+    def sum_in_turn(self, name: str, value: Expr) -> Expr:
+        """Along its first axis."""
+        first, *rest = axes_of(value)
+        target = node("var", value.dtype, (), Var(name, tuple(rest)))
+        self.add(tile.Reduce(target, value, Reducer.SUM, first, in_turn=True))
+        return target
+
     @contextmanager
     def block(self, head: tile.Block) -> Iterator[None]:
         """What is added meanwhile becomes the body of `head`."""

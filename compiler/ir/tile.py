@@ -132,11 +132,16 @@ class Reduce(Defining):
     axis: Axis
     chains: int = 0
     """If not 0, a sum of floats has one order in any layout: products run in this many chains, and the rest pair up."""
+    in_turn: bool = False
+    """Whether a sum takes its terms one by one, from the first. The axis is then the value's first."""
 
 
 @dataclass(frozen=True, eq=False)
 class Dot(Defining):
-    """`target = target * scale + sum(left * right)`, in order. `left` has its first axis, `right` its second."""
+    """`target = target * scale + sum(left * right)`, in order. `left` has its first axis, `right` its second.
+
+    On Triton all three may have one more axis before those, along which the products are separate.
+    """
 
     left: Expr
     right: Expr

@@ -144,14 +144,14 @@ def _types_and_axes(one: Instruction) -> None:
             _need(left <= {*target.attr.axes}, f"`{target.attr.name}` lacks an axis of its value")
         case tile.Dot(target, left, right, scale, axis):
             _need(
-                left.dtype in (right.dtype, target.dtype) and len(target.attr.axes) == 2,
+                left.dtype in (right.dtype, target.dtype) and len(target.attr.axes) in (2, 3),
                 "a dot needs one type, and a matrix to sum in",
             )
-            rows, columns = target.attr.axes
+            *batch, rows, columns = target.attr.axes
             # By name, since an operand's axis may be a twin that sorts otherwise.
             allowed = (left, {rows.name, axis.name}), (right, {columns.name, axis.name}), (scale, {rows.name})
             _need(
-                all({own.name for own in axes_of(value)} <= axes for value, axes in allowed),
+                all({own.name for own in axes_of(value) if own not in batch} <= axes for value, axes in allowed),
                 "an operand of a dot has a wrong axis",
             )
         case tile.Write(tensor, offset, value, mask):

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import reduce
 
+from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir import host, reductions
 from deg.compiler.ir.algebra import all_of, ceil_div, maximum, minimum, replace, select
 from deg.compiler.ir.bounds import capacity
 from deg.compiler.ir.expr import Expr, const, fresh_index, static
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Step, first_of
-from deg.compiler.ir.program import Domain, Store, expressions_of, map_store
+from deg.compiler.ir.program import VECTOR_BYTES, Domain, Store, expressions_of, map_store
 from deg.compiler.ir.tile import Axis, Kernel, Prefetch
 from deg.compiler.schedules import rows
 from deg.compiler.schedules.contract_form import Layout, count_of, match, rows_of, shape_of
@@ -23,7 +24,7 @@ from deg.compiler.schedules.parts.in_place import check_in_place
 from deg.compiler.schedules.parts.places import Scope, extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, matrix_note, run_products
 from deg.compiler.schedules.parts.scaled_blocks import run_blocks, take_out_scales
-from deg.compiler.schedules.precompute import precomputed
+from deg.compiler.schedules.precompute import Rewritten, padded, precomputed
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 
 _MOST_SPLIT_ROWS = 64  # more rows fill the device anyway, and add up the same parts in registers
@@ -55,18 +56,16 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
         return [*apart[0], *schedule(apart[1], context)]
     if layout.selection:
         return _grouped(stores, products, layout, shape, in_place, context)
-    if most_fused and (apart := precomputed(stores, products, "right", shape.dtype, context)):
+    if most_fused and (apart := _for_many_rows(stores, products, shape, context)):
         choices.append((row_count > most_fused, (*apart[0], *schedule(apart[1], context))))
     most_rows = most_fused if choices else _MOST_SPLIT_ROWS if is_part else None
     parts = 1 if is_part else context.tiler.splits(shape)
+    tiles = list(context.tiler.contract(dataclasses.replace(shape, is_part=is_part)))
     if parts > 1:
+        for guard, tile in _guarded([tile for tile in tiles if tile.parts], row_count):
+            choices.append((guard, (_kernel(stores, products, layout, tile, shape, parts, in_place, context),)))
         choices.append((row_count <= _MOST_SPLIT_ROWS, _split(stores, products, parts, context)))
-
-    tiles = [
-        tile
-        for tile in context.tiler.contract(shape)
-        if parts == 1 or tile.most_rows is None or tile.most_rows > _MOST_SPLIT_ROWS
-    ]
+        tiles = [tile for tile in tiles if tile.most_rows is None or tile.most_rows > _MOST_SPLIT_ROWS]
     for guard, tile in _guarded(tiles, _rows_to_tile_for(layout, domain, context)):
         kernel = _kernel(stores, products, layout, tile, shape, parts, in_place, context)
         choices.append((guard, (kernel,)))
@@ -75,6 +74,15 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
             break
     choices[-1] = const(True), choices[-1][1]
     return first_of(choices)
+
+
+def _for_many_rows(
+    stores: Sequence[Store], products: Sequence[Product], shape: ContractShape, context: Context
+) -> Rewritten | None:
+    """Passes over the right operand, which only many rows repay."""
+    if shape.plain and shape.direct and (shape.depth or 0) * DTYPES[shape.dtype].size % VECTOR_BYTES:
+        return padded(stores, products, shape.dtype, context)
+    return precomputed(stores, products, "right", shape.dtype, context)
 
 
 def _guarded(tiles: Sequence[ContractTile], height: Expr) -> list[tuple[Expr, ContractTile]]:
@@ -204,6 +212,8 @@ def _kernel(
     def one_tile(sums: Sequence[Sum]) -> None:
         if parts == 1:
             totals = one_part(sums, const(0))
+        elif tile.parts:
+            totals = [code.sum_in_turn("parts", total) for total in one_part(sums, tile.parts.lane)]
         else:
             totals = [code.variable("parts", const(0, layout.dtype), [tile.rows, one.right.axis]) for one in sums]
             with code.loop("part", 0, parts) as part:

@@ -58,6 +58,8 @@ class ContractShape:
     """If the right operand's neighbouring terms share words: the depth at which each has a fixed place in its word."""
     packed_bits: float = 0
     """Of a value of such an operand, with its share of the scales."""
+    stored_left: bool = False
+    """As `direct`, of the left operand alone."""
     plain_left: bool = False
     """As `plain`, of the left operand alone."""
     along_terms: bool = False
@@ -66,6 +68,8 @@ class ContractShape:
     """Whether rows select their right operand. Rows are then counted by the group, and each group is a copy."""
     reduced: int = 0
     """If not 0, the epilogue reduces blocks of this many columns. Every tile is that wide, and takes them one way."""
+    is_part: bool = False
+    """Whether the copies are the parts of a split sum, which is not split again."""
 
     def key(self, rows: int | None) -> str:
         """Names the choice of a tile for up to this many rows, in a tuning table."""
@@ -104,6 +108,8 @@ class ContractTile:
     """Whether all of a step's blocks are fetched first. One product can then overlap the scaling of the last."""
     clamps_rows: bool = False
     """Whether rows past the end read the last one again. A mask on each load costs more than an address."""
+    parts: Axis | None = None
+    """If given, the parts of a split sum lie side by side along this, and need no second pass."""
 
     @property
     def strips(self) -> tuple[Axis, ...]:
@@ -248,7 +254,10 @@ class Tiler(Protocol):
         """Into how many equal parts the sum is cut, to be added up in a second pass."""
 
     def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
-        """Whether a computed left operand gets a pass of its own, and above how many rows a right one does."""
+        """Whether a computed left operand gets a pass of its own, and above how many rows a right one does.
+
+        Above that many, plain operands whose rows are misaligned are copied too.
+        """
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]: ...
 

@@ -111,6 +111,14 @@ def test_a_row_keeps_its_bits(kernel, name, load, compiled_backend):
         assert_array_equal(load(KERNELS)[kernel](x[-count:], w, backend=compiled_backend), whole[-count:])
 
 
+def test_a_split_sum_has_the_same_bits_within_a_workgroup_and_in_two_passes(load):
+    (w, values), x = sample("q4_k", 24, 2048), normal(F16, 6, 2048)
+    whole = load(KERNELS).product_small(x, w, backend="triton")
+    assert_close(whole, x.astype(float) @ values.T, F16)
+    for count in (1, 3):
+        assert_array_equal(load(KERNELS).product_small(x[-count:], w, backend="triton"), whole[-count:])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["product", "product_small"])
 @pytest.mark.parametrize("name", EVERY)

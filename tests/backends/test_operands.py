@@ -65,6 +65,25 @@ def test_which_operands_get_a_pass(name, rows, passes):
     assert schedules == ["rows"] * passes + ["contract"]
 
 
+def test_misaligned_rows_are_padded_for_many_rows():
+    plan = plan_for(trial_of(deg.ops.linear, M=3, N=1024, K=1001, T="bf16", W="bf16").program, HOPPER)
+    few, many = ([launch.kernel for launch in plan.launches({"M": rows})] for rows in (16, 300))
+    assert [kernel.schedule for kernel in few + many] == ["contract", "rows", "rows", "contract"]
+    assert triton_for(many[-1], plan).descriptors
+
+
+@pytest.mark.parametrize(("name", "types"), [("linear", {"T": "f16", "W": "f16"}), ("swiglu", {"T": "f16"})])
+def test_results_with_rows_padded_first(name, types, monkeypatch):
+    monkeypatch.setattr(ProductTiles, "precomputes", lambda *_: (True, 8))
+    assert_passes(trial_of(deg.Kernel(deg.ops[name].spec), M=19, N=24, K=71, **types), "triton")
+
+
+@pytest.mark.gpu
+def test_padding_changes_no_bit():
+    x, w = (np.random.default_rng(rows).standard_normal((rows, 1001)).astype(np.float16) for rows in (300, 1027))
+    assert_same_bits(call(deg.ops.linear, "triton", x, w)[:5], call(deg.ops.linear, "triton", x[:5], w))
+
+
 def test_a_matrix_is_fetched_along_its_rows():
     plan, (launch,) = launches("turned", 8, N=1024, K=256)
     assert "tl.trans" not in triton_for(launch.kernel, plan).source

@@ -13,8 +13,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from calls import trial_of
 from support import ROOT, library, parse_text
 
+import deg
 from deg.backends.code import plan_for, triton_for
 from deg.compiler.front.cases import variant_of
 from deg.compiler.front.elaborate import elaborate
@@ -78,6 +80,11 @@ def test_a_step_ends_with_its_operands_in_registers_read(tmp_path):
 def test_every_tile_for_fp8_uses_one_kind_of_instruction(tmp_path):
     """The other kind sums in more bits, so a row's bits would follow the tile."""
     assert printed_by(list_fp8_instructions, "sm_90", tmp_path) == ["wgmma.mma_async.e4m3"]
+
+
+def test_a_warps_terms_are_dealt_as_triton_takes_them(tmp_path):
+    """Otherwise a row would have other bits alone than in a batch."""
+    assert printed_by(list_runs, "sm_90", tmp_path) == ["4", "4", "8", "8"]
 
 
 def test_no_packed_addition_reaches_the_assembler(tmp_path):
@@ -185,6 +192,18 @@ def list_fp8_instructions(gpu):
     print(*kinds)
 
 
+def list_runs(gpu):
+    trials = (
+        trial_of(deg.ops.linear_small, M=1, N=16, K=64, T="f16", W="q4_0"),
+        trial_of(deg.ops.linear_int4, M=1, N=16, K=64, GROUPS=1, T="f16"),
+    )
+    for plan in (plan_for(trial.program, GPUS[gpu][1]) for trial in trials):
+        with tempfile.TemporaryDirectory() as folder:
+            code = compile_function(plan.kernels[0], plan, gpu, folder).asm["ttgir"]
+        print(re.findall(r"deg_dealt\(\w+, (\d+)", triton_for(plan.kernels[0], plan).source)[0])
+        print(*set(re.findall(r"kWidth = (\d+)", code)))
+
+
 def count_additions(gpu):
     for dtype in ("f32", "bf16"):
         variant = Variant((("K", 32), ("N", 16)), (("T", dtype), ("W", dtype)))
@@ -208,10 +227,10 @@ def count_packed_additions(gpu):
 
 
 def last_waits(gpu):
-    """Of the smallest and the largest tile: how many matrix instructions may still run as the loop goes round."""
+    """Of the smallest and the largest wgmma tile: how many matrix instructions may still run as the loop goes round."""
     sizes, types = (("K", 1024), ("N", 4096), ("GROUPS", 8)), (("T", "bf16"),)
     plan = plan_for(elaborate(library()["linear_int4"], Variant(sizes, types)), GPUS[gpu][1])
-    for rows in (1, 4096):
+    for rows in (16, 4096):
         with tempfile.TemporaryDirectory() as folder:
             kernel = plan.launches({"M": rows, "group": 128})[0].kernel
             code = compile_function(kernel, plan, gpu, folder).asm["ptx"]

@@ -7,7 +7,7 @@ from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.algebra import apply, convert
 from deg.compiler.ir.expr import Expr, const, node, static
 from deg.compiler.ir.reductions import Reducer
-from deg.compiler.ir.tile import Axis, Dot, Prefetch
+from deg.compiler.ir.tile import Axis, Dot, Prefetch, axes_of
 from deg.compiler.schedules.parts.emit import Context, Emitter, plus, zeroed
 from deg.compiler.schedules.parts.factors import Product, is_decoded, shared_span, unrounded
 from deg.compiler.schedules.parts.places import Place, Scope
@@ -71,7 +71,8 @@ def run_products(
 ) -> list[Expr]:
     """Takes products over the same terms in one loop. `span` is the host's estimate of their count."""
     zero, lanes = const(0, DTYPES[terms.dtype].computed_in), [terms.axis] if terms.run else []
-    totals = [code.variable(one.name, zero, [one.left.axis, one.right.axis, *lanes]) for one in sums]
+    axes = [*axes_of(terms.low), *lanes]
+    totals = [code.variable(one.name, zero, [one.left.axis, one.right.axis, *axes]) for one in sums]
     with code.loop(f"first_{terms.axis.name}", 0, terms.length, terms.step, span, prefetch) as first:
         for offset in range(max(terms.run, 1)):
             for total, (product, *sides, _) in zip(totals, sums, strict=True):

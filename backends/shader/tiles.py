@@ -119,10 +119,10 @@ class ShaderTiles(Rules):
         return most, -(-runs // most)
 
     def sieve(self, block: int) -> SieveTile:
-        slots, threads = (64, 256) if self.large else (32, self.threads) if self.target.cores > 8 else (16, 128)
-        threads, within = min(threads, self.threads), Axis("within", block, 2, block // 4, 4)
+        slots, depth, layers, threads = (16, 4, 8, 256) if self.large else (8, 2, 4, 128)
+        threads, within = min(threads, self.threads), Axis("within", block // 2, 2, block // 4, 2)
         down = Axis("slot", slots, 1, threads // within.threads, shift=log2(within.threads))
-        return SieveTile(down, within, Axis("term", threads, 3, threads), threads)
+        return SieveTile(down, within, Axis("term", threads, 3, threads), threads, depth, layers)
 
     def splits(self, shape: ContractShape) -> int:
         return 1

@@ -38,12 +38,14 @@ class TritonTiles(ProductTiles):
         if shape.latency_bound:
             lanes = min(power_of_two(width), 128)
             return RowsTile(Axis("row", 128 // lanes, 0), Axis("column", lanes, 3), 32)
+        if shape.down and shape.reads_scratch and not shape.width:  # the lanes are a batch, which is often small
+            return RowsTile(Axis("row", 128, 0), Axis("column", 8, 3), 256)
         if shape.down:
             lanes = min(power_of_two(width), 64)
             return RowsTile(Axis("row", min(4096 // lanes, 512), 0), Axis("column", lanes, 3), 256)
         if shape.reduces:
             lanes = power_of_two(width) if width <= _LONGEST_ROW else 4096
-            elements, warps = max(lanes, 2048), clamp(lanes // 512, 4, 16)
+            elements, warps = max(lanes, 2048), clamp(lanes // 512, 4 if shape.width else 8, 16)
         else:
             lanes = power_of_two(width) if width <= 256 else clamp(power_of_two_in(width), 64, 256)
             elements, warps = (2048 if self.few_registers else 4096) if lanes == 256 else 1024, 4
@@ -54,9 +56,11 @@ class TritonTiles(ProductTiles):
         return SortTile(Axis("row", 16, 2), Axis("column", 32, 1), Axis("place", 32, 0), 8, 512)
 
     def sieve(self, block: int) -> SieveTile:
-        """A thread keeps about ten values for each lane, and on AMD it would spill those of 16 lanes."""
-        slots = 64 if self.target.architecture.startswith("sm_") else 16
-        return SieveTile(Axis("slot", slots, 1), Axis("within", block, 2), Axis("term", 256, 3), 256)
+        """With one element a thread, every value has the same layout, and a slot is a warp."""
+        # Triton's time to compile grows steeply with the loads: at a depth of 7 and 16 layers it is half a minute.
+        slots, depth, layers = (16, 2, 5) if self.target.architecture.startswith("sm_") else (8, 1, 4)
+        axes = Axis("slot", slots, 2), Axis("within", block // 2, 1), Axis("term", 256, 3)
+        return SieveTile(*axes, 32 * slots, depth, layers)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         if self.few_registers:

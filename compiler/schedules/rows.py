@@ -102,7 +102,9 @@ def schedule(stores: Sequence[Store], context: Context, latency_bound: bool = Fa
     element_bytes = min((DTYPES[tensor.dtype].size for tensor in streamed if tensor.fill is None), default=4)
     down = not across and _goes_down(stores, column)
     twins = _has_twins(stores, [tensor for tensor, _ in accesses])
-    tile = context.tiler.rows(RowsShape(width, bool(across), element_bytes, latency_bound and not across, down, twins))
+    scratch = not any(tensor.role == "in" for tensor in streamed)
+    shape = RowsShape(width, bool(across), element_bytes, latency_bound and not across, down, twins, scratch)
+    tile = context.tiler.rows(shape)
 
     code, axes = Emitter(context, tile.chains), [tile.lanes, tile.rows] if down else [tile.lanes]
     code.axes_for = lambda one: (

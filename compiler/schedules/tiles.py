@@ -241,10 +241,14 @@ class CarryTile:
 class SieveTile:
     slots: Axis
     within: Axis
-    """Along one block of a cutoff's terms. Each slot reads a block."""
+    """Along a block of a cutoff's terms, or an equal part of one. Each slot reads a block."""
     flat: Axis
     """For other reductions."""
     threads: int
+    depth: int
+    """The blocks whose loads each slot has in flight together."""
+    layers: int
+    """The blocks whose greatest keys each lane looks at together."""
 
 
 class Tiler(Protocol):

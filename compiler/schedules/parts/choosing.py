@@ -141,13 +141,13 @@ def _cutoff(code: Builder, site: Site) -> Expr:
     sweep = _Sweep(code, site, [ordering.rank_if(kept, key), weight], [lowest, const(0, weight.dtype)])
 
     def sides(pivot: Expr) -> Sides:
-        return across(code, sweep.fold(no_sides(lowest, weight), partial(with_term, pivot)), sweep.lanes)
+        return Sides(*sweep.fold(no_sides(lowest, weight), partial(with_term, pivot)))
 
     needed = code.let("mass", site.emit(mass, site.scope))
     (top,) = sweep.fold([lowest], lambda best, term: [maximum(best[0], term[0])])
     low = code.variable("low", lowest, sweep.axes)
     top = select(is_reachable(needed), code.reduce("top", Reducer.MAX, top, sweep.lanes), lowest)
-    bisect(code, low, code.variable("high", top, sweep.axes), needed, sides)
+    bisect(code, low, code.variable("high", top, sweep.axes), needed, sides, sweep.lanes)
     return ordering.key_at(code.let("cutoff", low), key.dtype)
 
 
@@ -170,9 +170,16 @@ def with_term(pivot: Expr, sides: Sequence[Expr], term: Sequence[Expr]) -> Sides
     )
 
 
-def across(code: Builder, sides: Sequence[Expr], axes: Sequence[Axis]) -> Sides:
-    reducers = zip(Sides._fields, (Reducer.SUM, Reducer.MIN, Reducer.MAX), sides, strict=True)
-    return Sides(*[code.reduce(name, reducer, one, axes) for name, reducer, one in reducers])
+def verdict(
+    code: Builder, sides: Sides, mass: Expr, axes: Sequence[Axis], also: Expr | None = None
+) -> tuple[Expr, Expr]:
+    """Whether the lanes have enough at or above a pivot, and the rank nearest to it on the side where the cutoff is."""
+    enough = code.let(
+        "enough", (code.reduce("weight", Reducer.SUM, sides.weight, axes) >= mass) & (also or const(True))
+    )
+    either = select(enough, ordering.reversed_key(sides.least), sides.greatest)
+    nearest = code.reduce("nearest", Reducer.MAX, either, axes)
+    return enough, select(enough, ordering.reversed_key(nearest), nearest)
 
 
 def midpoint(low: Expr, high: Expr) -> Expr:
@@ -183,7 +190,9 @@ def midpoint(low: Expr, high: Expr) -> Expr:
     return select((half > low) & (half < high), half, high)
 
 
-def bisect(code: Builder, low: Expr, high: Expr, mass: Expr, sides: Callable[[Expr], Sides]) -> None:
+def bisect(
+    code: Builder, low: Expr, high: Expr, mass: Expr, sides: Callable[[Expr], Sides], axes: Sequence[Axis]
+) -> None:
     """Moves two variables, between which a cutoff lies, until they meet.
 
     Each moves on to a key, so the rounds are about as few as the keys have bits of rank among themselves. The weights
@@ -191,8 +200,7 @@ def bisect(code: Builder, low: Expr, high: Expr, mass: Expr, sides: Callable[[Ex
     """
     more = code.variable("more", any_of(code, low < high))
     with code.block(tile.While(more, ROUNDS)):
-        found = sides(code.let("pivot", midpoint(low, high)))
-        enough, unsettled = found.weight >= mass, low < high
-        moved = select(unsettled & enough, found.least, low)
-        advance(code, [low, high], [moved, select(enough, high, maximum(found.greatest, low))])
+        enough, nearest = verdict(code, sides(code.let("pivot", midpoint(low, high))), mass, axes)
+        moved = select((low < high) & enough, nearest, low)
+        advance(code, [low, high], [moved, select(enough, high, maximum(nearest, low))])
         code.set(more, any_of(code, low < high))

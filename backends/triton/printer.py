@@ -66,6 +66,8 @@ class _Triton(Listing):
         }
         self.pointers = {one: self.namer.suffixed(one.name, "_ptr") for one in kernel.tensors if one in addressed}
         descriptors = dict.fromkeys(self.descriptor_of(one) for one in nodes if one.op == "tma")
+        blocks = [one for one in tile.flatten(kernel.body) if isinstance(one, tile.WriteBlock)]
+        descriptors |= dict.fromkeys(map(_written_through, blocks))
         self.descriptors = {one: self.namer.suffixed(one.buffer, "_blocks") for one in descriptors}
         self.parameters = {host.name_of(one): self.namer.suffixed(host.name_of(one), "_") for one in kernel.parameters}
         self.lanes = {one: self.namer.local(f"along_{one.attr.name}") for one in nodes if one.op == "lane"}
@@ -232,6 +234,9 @@ class _Triton(Listing):
                 stored = self.text(value) if not axes_of(value) else self.expanded(value, axes)
                 masks = [] if mask is const(True) else [f"mask={self.expanded(mask, axes).code}"]
                 return Line("put", args=[self.address(tensor, offset, axes), stored.code, *masks])
+            case tile.WriteBlock(_, row, column, value):
+                name, *place = self.descriptors[_written_through(one)], self.text(row).code, self.text(column).code
+                return Line("put_block", args=[name, *place, self.text(value).code])
             case Hint(tensor, offset):
                 return Line("hint", args=[self.address(tensor, offset, axes_of(offset))])
             case Use(value):
@@ -247,6 +252,12 @@ class _Triton(Listing):
         ):
             line.args.append("flatten=True")
         return line
+
+
+def _written_through(write: tile.WriteBlock) -> Descriptor:
+    """A wide value leaves in pieces, which take less of the shared memory that the next tile's operands need."""
+    rows, columns = axes_of(write.value)
+    return Descriptor(write.tensor.name, (rows.size, min(columns.size, 128)))
 
 
 def _bitcast(code: str, source: str, dtype: str) -> str:

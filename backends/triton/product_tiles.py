@@ -16,16 +16,18 @@ _ROW_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048, None)
 _HOPPER_ROW_COUNTS = (16, 32, 64, *range(128, 4096 + 1, 128), None)  # one more row of tiles can add a whole wave
 _GROUP_ROW_COUNTS = (16, 32, 64, 128)  # a group's last tile is part empty, so higher ones waste more than they gain
 
-_FEWEST_ROWS = (1, 4)  # with more, the warps would each read too much of the left operand
+_FEWEST_ROWS = (1, 8)
 
+_WIDE_BAND = 16  # tiles twice as wide as they are high, of which a wave then covers a square
 _MOST_PRECOMPUTED = 2**27  # weights, which then take scratch memory
 
 LOADS, TMA, PERSISTENT = range(3)
 """How a product gets its operands: by pointers, by TMA, or by TMA in persistent workgroups."""
 
+_LARGEST = (128, 256, 64, 8, 4, TMA)
 # (rows, columns, depth, warps, stages, form), each with the share of the H100's peak rate that it reaches.
 _MANY_ROWS: dict[Numbers, float] = {
-    (128, 256, 64, 8, 4, TMA): 1.0,
+    _LARGEST: 1.0,
     (128, 128, 64, 4, 6, TMA): 0.92,
     (64, 128, 128, 4, 4, TMA): 0.65,
     (64, 64, 128, 4, 6, TMA): 0.45,
@@ -59,6 +61,7 @@ _ALSO_TRIED = (
     (256, 128, 64, 8, 4, TMA),
     (128, 128, 64, 4, 3, TMA),
     (128, 64, 64, 4, 4, TMA),
+    (128, 32, 128, 4, 5, TMA),
     (64, 128, 64, 4, 3, LOADS),
 )
 # For a packed right operand, which takes the matrix units' first side, in registers. Their rates are as above.
@@ -157,8 +160,14 @@ class ProductTiles(Rules):
         return self.fit(shape, tiles)
 
     def fewest(self, shape: ContractShape) -> tuple[int, ...]:
-        """The counts of rows for which a warp decodes 16 columns by itself."""
-        return _FEWEST_ROWS if shape.stored_left and not shape.is_part else ()
+        """The counts of rows for which a warp decodes 16 columns by itself.
+
+        Each warp reads the left operand anew. Above one row that pays only if it saves a pass, or serves two sums.
+        """
+        if shape.is_part or not (shape.stored_left and shape.packed_bits):
+            return ()
+        shared = not shape.grouped and (self.splits(shape) > 1 or shape.products > 1)
+        return _FEWEST_ROWS if shared else _FEWEST_ROWS[:1]
 
     def packed_tile(self, shape: ContractShape, most: int | None) -> Numbers:
         if most in _FEWEST_ROWS:
@@ -184,9 +193,21 @@ class ProductTiles(Rules):
         aligned = plain and shape.dtype != "f32" and (shape.depth or 1) * DTYPES[shape.dtype].size % 16 == 0
         return self.hopper and aligned and self.splits(shape) == 1
 
+    @property
+    def residents(self) -> int:
+        """Persistent workgroups. They take whole columns of a band, and so keep in step through the cache."""
+        return max(self.target.cores // _WIDE_BAND, 1) * _WIDE_BAND
+
+    def persists(self, tiles: int) -> bool:
+        """Whether they have several tiles each, and the cores that they leave idle cost little."""
+        turns, waves = -(-tiles // self.residents), -(-tiles // self.target.cores)
+        return 1 < turns <= waves * 1.05
+
     def hopper_tile(self, shape: ContractShape, rows: int, rates: dict[Numbers, float]) -> Numbers:
         if rows >= 64:
             tile = self.quickest(shape, rows, rates)
+            if tile == _LARGEST and shape.plain_result and self.persists(self.groups(shape, rows, tile)):
+                return (*tile[:5], PERSISTENT)  # one tile's result leaves while the next one's operands arrive
             # Up to half of 64 rows are missing. That slows TMA, and a narrow tile does not hide it.
             return (*tile[:5], LOADS) if rows == 64 and tile[1] <= 32 else tile
         usable = [tile for tile in _FEW_ROWS if tile[0] <= rows]
@@ -228,13 +249,17 @@ class ProductTiles(Rules):
             depth //= 2
         stages = clamp(int(room // (stage_bytes * depth)), 2, stages if shape.direct else min(stages, 3))
         tma = self.copies_blocks(shape) and depth <= 256 and form != LOADS
-        persistent = self.target.cores if tma and form == PERSISTENT else 0
+        persistent = self.residents if tma and form == PERSISTENT else 0
         strip = 1 << log2(columns)
         axes = Axis("row", rows, 0), Axis("column", strip, 1), Axis("k", depth, 2)
         more = Axis("more_column", columns - strip, 1) if columns > strip else None
+        # A single wave of workgroups that each fill a core measured 5% slower with the next kernel's let in early.
+        options = TritonOptions(transposes=True, launch_dependents=not tma or columns > 128)
         return ContractTile(
-            None, *axes, 32 * warps, stages, 0, tma, persistent, TritonOptions(transposes=True), False, more
-        )
+            None, *axes, 32 * warps, stages, 0, tma, persistent, options, False, more,
+            writes_blocks=tma and shape.plain_result and rows >= 128 and columns >= 64,
+            band=_WIDE_BAND if columns >= 2 * rows >= 256 else ContractTile.band,
+        )  # fmt: skip
 
     def decoding(self, shape: ContractShape, numbers: Numbers) -> ContractTile:
         """A warp takes 16 columns, and a group of four warps 64."""

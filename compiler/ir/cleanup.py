@@ -23,15 +23,16 @@ def hoist_invariant_loads(kernel: Kernel) -> Kernel:
 
 
 def drop_dead_code(kernel: Kernel) -> Kernel:
-    """Keeps what some `Write` depends on."""
+    """Keeps what some write depends on."""
     sources: dict[Expr, list[Expr]] = {}
     pending: list[Expr] = []
+    writes = tile.Write | tile.WriteBlock
 
     def collect(body: Body, control: list[Expr]) -> None:
         for one in body:
             if isinstance(one, tile.Block):
                 collect(one.body, control + one.operands)
-            elif isinstance(one, tile.Defining | tile.Write):
+            elif isinstance(one, tile.Defining | writes):
                 (sources.setdefault(one.target, []) if isinstance(one, tile.Defining) else pending).extend(
                     one.operands + control
                 )
@@ -39,7 +40,7 @@ def drop_dead_code(kernel: Kernel) -> Kernel:
     def kept(one: Instruction) -> list[Instruction]:
         match one:
             case tile.Block(body=body):
-                return [one] * any(isinstance(inner, tile.Defining | tile.Write | tile.Block) for inner in body)
+                return [one] * any(isinstance(inner, tile.Defining | writes | tile.Block) for inner in body)
             case tile.Defining(value) | tile.Evaluate(value) | tile.Stage(value):
                 return [one] * (value in live)
         return [one]

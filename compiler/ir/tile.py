@@ -158,6 +158,16 @@ class Write(Instruction):
 
 
 @dataclass(frozen=True, eq=False)
+class WriteBlock(Instruction):
+    """Writes a value of two axes to a matrix through a TMA descriptor, which drops what is past the edges."""
+
+    tensor: Tensor
+    row: Expr
+    column: Expr
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Barrier(Instruction):
     """The workgroup's reads of memory so far come before its later writes."""
 
@@ -256,7 +266,7 @@ class Kernel:
     def tensors(self) -> dict[Tensor, bool]:
         """Each tensor that it touches, and whether it writes it."""
         read = [found.attr for found in walk(expressions(self.body)) if found.op in ("fetch", "tma")]
-        written = [one.tensor for one in flatten(self.body) if isinstance(one, Write)]
+        written = [one.tensor for one in flatten(self.body) if isinstance(one, Write | WriteBlock)]
         return dict.fromkeys(read, False) | dict.fromkeys(written, True)
 
     @cached_property

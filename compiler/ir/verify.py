@@ -154,6 +154,9 @@ def _types_and_axes(one: Instruction) -> None:
                 all({own.name for own in axes_of(value) if own not in batch} <= axes for value, axes in allowed),
                 "an operand of a dot has a wrong axis",
             )
+        case tile.WriteBlock(tensor, _, _, value):
+            _need(tensor.role != "in" and value.dtype == tensor.dtype, f"a block does not suit `{tensor.name}`")
+            _need(len(axes_of(value)) == len(tensor.shape) == 2, "a block is a matrix")
         case tile.Write(tensor, offset, value, mask):
             _need(tensor.role != "in", f"the input `{tensor.name}` is written")
             _access(tensor, offset, mask, value.dtype)

@@ -13,9 +13,9 @@ from deg.compiler.ir.expr import Expr, const, fresh_index, static
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Step, first_of
 from deg.compiler.ir.program import VECTOR_BYTES, Domain, Store, expressions_of, map_store
-from deg.compiler.ir.tile import Axis, Kernel, Prefetch
+from deg.compiler.ir.tile import Axis, Comment, Kernel, Prefetch, WriteBlock
 from deg.compiler.schedules import rows
-from deg.compiler.schedules.contract_form import Layout, count_of, match, rows_of, shape_of
+from deg.compiler.schedules.contract_form import Layout, count_of, fills_matrix, match, rows_of, shape_of
 from deg.compiler.schedules.parts import groups
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.factors import Product
@@ -48,6 +48,7 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
     products = take_out_scales(products, layout.columns, context.target)
     in_place, domain = check_in_place(stores, domain, [], context.program), layout.of_product(domain)
     shape, row_count = shape_of(products, layout, domain, context), count_of(layout.rows, domain)
+    shape = dataclasses.replace(shape, is_part=is_part, plain_result=not in_place and fills_matrix(stores, layout))
 
     choices: list[tuple[Expr, tuple[Step, ...]]] = []
     left_apart, most_fused = (False, None) if is_part else context.tiler.precomputes(shape)
@@ -60,7 +61,7 @@ def schedule(stores: Sequence[Store], context: Context, is_part: bool = False) -
         choices.append((row_count > most_fused, (*apart[0], *schedule(apart[1], context))))
     most_rows = most_fused if choices else _MOST_SPLIT_ROWS if is_part else None
     parts = 1 if is_part else context.tiler.splits(shape)
-    tiles = list(context.tiler.contract(dataclasses.replace(shape, is_part=is_part)))
+    tiles = list(context.tiler.contract(shape))
     if parts > 1:
         for guard, tile in _guarded([tile for tile in tiles if tile.parts], row_count):
             choices.append((guard, (_kernel(stores, products, layout, tile, shape, parts, in_place, context),)))
@@ -130,7 +131,8 @@ def _grouped(
 
     choices: list[tuple[Expr, Sequence[Step]]] = []
     if (sorts := groups.worth_sorting(selection, extent_of(down))) is not const(False):
-        *smaller, (_, largest) = guarded = _guarded(tiles, rows_of(layout, domain))
+        sharing = [tile for tile in tiles if tile.most_rows != 1]
+        *smaller, (_, largest) = guarded = _guarded(sharing, rows_of(layout, domain))
         height = reduce(
             lambda rest, one: select(one[0], one[1].rows.size, rest), smaller[::-1], const(largest.rows.size)
         )
@@ -170,7 +172,9 @@ def _kernel(
         if batch:
             which, number = code.places.split(number, [extent_of(batch), row_tiles * column_tiles])
         one_row = not grouped and tile.most_rows is not None and tile.most_rows <= tile.rows.size
-        row, column = (const(0), number) if one_row else code.places.in_bands(number, row_tiles, column_tiles)
+        row, column = (
+            (const(0), number) if one_row else code.places.in_bands(number, row_tiles, column_tiles, tile.band)
+        )
         scope, start, width = (
             code.places.place(batch, which, const(True)),
             column * tile.width,
@@ -222,7 +226,12 @@ def _kernel(
         for total, one in zip(totals, sums, strict=True):
             code.remember(one.product.reduction, one.left.scope, total)
         for one in sums[:: len(products)]:
-            code.store(stores, one.left.scope, barrier=in_place)
+            if tile.writes_blocks and one.left.first and one.right.first:
+                code.add(Comment(stores[0].text))
+                value = code.value(stores[0].value, one.left.scope)
+                code.add(WriteBlock(stores[0].tensor, one.left.first, one.right.first, value))
+            else:
+                code.store(stores, one.left.scope, barrier=in_place)
 
     tiles = extent_of(batch) * row_tiles * column_tiles
     grid = minimum(tiles, tile.persistent) if tile.persistent else tiles
@@ -234,5 +243,6 @@ def _kernel(
     units = matrix_note(shape.dtype, context, tile.cooperative)
     units = "no matrix units: `typical` asks for few rows, so lanes run along the sum" if tile.run else units
     units += f", and each {tile.depth.size} terms are summed alone, then scaled" * bool(products[0].blocks)
-    notes = f"tile: {sizes}, {tile.threads} threads" + ", operands by TMA" * tile.tma, units
+    how = ", operands by TMA" * tile.tma + ", persistent" * bool(tile.persistent)
+    notes = f"tile: {sizes}, {tile.threads} threads{how}", units
     return code.kernel("contract", grid, tile.threads, notes, tile.stages, tile.options)

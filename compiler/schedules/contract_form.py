@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deg.compiler.dtypes import FP8
+from deg.compiler.dtypes import FP8, HALVES
 from deg.compiler.ir.algebra import replace, terms
 from deg.compiler.ir.expr import BINDERS, Expr, const, index, static, walk
-from deg.compiler.ir.program import Domain, loads_in
+from deg.compiler.ir.program import VECTOR_BYTES, Domain, Store, loads_in
 from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.factors import (
     Product,
@@ -125,6 +125,16 @@ def _is_plain(operand: Expr, product: Product, side: Sequence[Expr], dtype: str)
     if load.op != "load" or (load.dtype in FP8 and load.dtype != dtype) or load.attr.shape[-1] is not product.ends[1]:
         return False
     return load.args == (*side, product.bound) and len(side) == 1 and not (load.attr.fill or load.attr.stored)
+
+
+def fills_matrix(stores: Sequence[Store], layout: Layout) -> bool:
+    """See `ContractShape.plain_result`."""
+    store, tensor = stores[0], stores[0].tensor
+    if len(stores) > 1 or store.guard is not const(True) or layout.batch or layout.blocks:
+        return False
+    extents = [store.domain[one] for one in (*layout.rows, *layout.columns)]
+    whole = store.subscripts == (*layout.rows, *layout.columns) and [*tensor.shape] == extents and len(extents) == 2
+    return whole and tensor.dtype in HALVES and tensor.grain * 2 == VECTOR_BYTES
 
 
 def _runs_along_terms(product: Product) -> bool:

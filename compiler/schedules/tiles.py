@@ -25,6 +25,8 @@ class RowsShape:
     """Whether each lane has a long reduction of its own, which the tile's rows then share out."""
     has_twins: bool = False
     """Whether a run-time size may pick other code for the same sums, which must take them in the same order."""
+    reads_scratch: bool = False
+    """Whether all that it reads along the lanes was left by an earlier pass, as the parts of a long reduction are."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class ContractShape:
     """As `plain`, of the left operand alone."""
     along_terms: bool = False
     """Whether neighbouring terms of the right operand are neighbours in memory."""
+    plain_result: bool = False
+    """Whether all that is stored is one whole matrix of 16-bit values, with aligned rows."""
     grouped: bool = False
     """Whether rows select their right operand. Rows are then counted by the group, and each group is a copy."""
     reduced: int = 0
@@ -108,6 +112,10 @@ class ContractTile:
     """Whether all of a step's blocks are fetched first. One product can then overlap the scaling of the last."""
     clamps_rows: bool = False
     """Whether rows past the end read the last one again. A mask on each load costs more than an address."""
+    writes_blocks: bool = False
+    """Whether a plain result leaves through a TMA descriptor."""
+    band: int = 8
+    """How many tiles, one above another, go through the columns together."""
     parts: Axis | None = None
     """If given, the parts of a split sum lie side by side along this, and need no second pass."""
 

@@ -84,6 +84,27 @@ def test_padding_changes_no_bit():
     assert_same_bits(call(deg.ops.linear, "triton", x, w)[:5], call(deg.ops.linear, "triton", x[:5], w))
 
 
+@pytest.mark.parametrize(("columns", "written"), [(4096, True), (4100, False)])
+def test_only_aligned_results_leave_in_blocks(columns, written):
+    plan = plan_for(trial_of(deg.ops.linear, M=3, N=columns, K=64, T="bf16", W="bf16").program, HOPPER)
+    function = triton_for(plan.launches({"M": 4096})[0].kernel, plan)
+    assert ("y" in {one.buffer for one in function.descriptors}) == written
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns"), [(4001, 4088), (500, 4096), (2047, 2552)])
+def test_blocks_are_written_within_a_view(rows, columns):
+    generator, device = np.random.default_rng(0), deg.device("triton")
+    x, w, bias = (
+        generator.integers(-3, 4, shape).astype(np.float16) for shape in ((rows, 136), (columns, 136), columns)
+    )
+    want = np.ones((rows + 2, columns + 16), np.float16)
+    around = device.array(want)
+    deg.ops.linear(*map(device.array, (x, w, bias)), y=around[1:-1, 8:-8])
+    want[1:-1, 8:-8] = x.astype(np.float32) @ w.astype(np.float32).T + bias
+    np.testing.assert_array_equal(around.numpy(), want)
+
+
 def test_a_matrix_is_fetched_along_its_rows():
     plan, (launch,) = launches("turned", 8, N=1024, K=256)
     assert "tl.trans" not in triton_for(launch.kernel, plan).source

@@ -84,7 +84,7 @@ def test_every_tile_for_fp8_uses_one_kind_of_instruction(tmp_path):
 
 def test_a_warps_terms_are_dealt_as_triton_takes_them(tmp_path):
     """Otherwise a row would have other bits alone than in a batch."""
-    assert printed_by(list_runs, "sm_90", tmp_path) == ["4", "4", "8", "8"]
+    assert printed_by(list_runs, "sm_90", tmp_path) == ["4"] * 4
 
 
 def test_no_packed_addition_reaches_the_assembler(tmp_path):
@@ -195,7 +195,7 @@ def list_fp8_instructions(gpu):
 def list_runs(gpu):
     trials = (
         trial_of(deg.ops.linear_small, M=1, N=16, K=64, T="f16", W="q4_0"),
-        trial_of(deg.ops.linear_int4, M=1, N=16, K=64, GROUPS=1, T="f16"),
+        trial_of(deg.ops.linear_small, M=1, N=16, K=64, T="bf16", W="iq4_nl"),
     )
     for plan in (plan_for(trial.program, GPUS[gpu][1]) for trial in trials):
         with tempfile.TemporaryDirectory() as folder:

@@ -12,8 +12,6 @@ from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Domain
 from deg.compiler.ir.tile import GROUP, Axis, axes_of
 
-_BAND = 8  # row tiles
-
 
 @dataclass(frozen=True, eq=False)
 class Place:
@@ -103,9 +101,9 @@ class Placer:
         """As `along`, but lanes past the end repeat the last place, and so need no mask to read."""
         return self.place(domain, minimum(first + axis.lane, maximum(extent_of(domain) - 1, 0)), const(True))
 
-    def in_bands(self, number: Expr, row_tiles: Expr, column_tiles: Expr) -> tuple[Expr, Expr]:
+    def in_bands(self, number: Expr, row_tiles: Expr, column_tiles: Expr, most: int) -> tuple[Expr, Expr]:
         """The row and column of a tile. Rows go through the columns in bands, so both operands stay in cache."""
-        band, within = self.split(number, [const(0), column_tiles * _BAND])
-        height = self.code.named("band_height", minimum(row_tiles - band * _BAND, _BAND))
+        band, within = self.split(number, [const(0), column_tiles * most])
+        height = self.code.named("band_height", minimum(row_tiles - band * most, most))
         column, row_in_band = self.split(within, [const(0), height])
-        return band * _BAND + row_in_band, column
+        return band * most + row_in_band, column

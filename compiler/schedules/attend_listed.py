@@ -29,7 +29,7 @@ from deg.compiler.schedules.tiles import AttendTile
 _UNLISTED = 4  # tokens; the two passes of a list cost more than so few can save by sharing
 _THREADS_A_CORE = 2048  # in a grid of small tiles: several waves, but few enough that empty ones cost little
 _MERGED_AT_ONCE = 8  # each slot has an address of its own here, which takes registers
-_LIST_BYTES = 96  # for each slot
+_LIST_BYTES = 120  # for each slot
 
 
 def schedule(forms: Forms, tokens: Tokens) -> Step:
@@ -139,9 +139,9 @@ class _Listed:
             scope |= code.places.place(tokens.members, row % members, ok)
             return Queries(code, attention, (tile.rows, tile.columns), scope | outer, ok, set(scope), strip)
 
-        count, later, _ = lists.totals(code, window, size)
-        with _in_turn(code, first, count + later, grid) as number:
-            item = lists.item(code, window, size, number, later)
+        count, earlier, _ = lists.totals(code, window, size)
+        with _in_turn(code, first, count + earlier, grid) as number:
+            item = lists.item(code, window, size, number, earlier)
             with code.block(If(item.count > 0)):
                 queries = placed(item.rank, item.count)
                 merged = queries.empty_state("merged_")

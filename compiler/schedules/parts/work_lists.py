@@ -8,7 +8,8 @@ windows of tokens, and compare every pair in a window, so they need no atomics a
 2. `number` gives the tiles their places in a list for each size of tile, the longest first. A tile that is thin or long
    is *cut*, for as long as the slots last: each of its later chunks becomes an item of its own.
 
-An item's first chunk may be any run of chunks from the sequence's start, since they are merged from the left.
+A tile's first item may be any run of chunks from the sequence's start, since they are merged from the left. Its last
+item is seldom a whole chunk, so those are taken after all the others, the longest first, and even out the cores' loads.
 """
 
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ WINDOW = 2048
 MOST_SLOTS = 2**18  # in one window; sums of slots over a window then fit in 32 bits
 
 _ORDER, _MERGES, _ITEMS = range(3)
-"""The lists. Each size of tile has two from `_ITEMS` on: its tiles' first items, and their later ones."""
+"""The lists. Each size of tile has two from `_ITEMS` on: its tiles' last items, and their earlier ones."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class WorkLists:
     ) -> "WorkLists":
         length = maximum(maximum(window_size(tokens), slots), len(sizes))
         ranked = context.new_scratch("ranked", "i32", [const(4), tokens.count])
-        shape = [length, windows(tokens), const(_ITEMS + 2 * len(sizes)), const(4)]
+        shape = [length, windows(tokens), const(_ITEMS + 2 * len(sizes)), const(5)]
         return WorkLists(
             context, segment, tokens, sizes, chunk, slots, ranked, context.new_scratch("work", "i32", shape)
         )
@@ -148,21 +149,16 @@ class WorkLists:
         return self.read(code, window, _ORDER, rank, 0, mask)
 
     def totals(self, code: Emitter, window: Expr, size: int) -> tuple[Expr, Expr, Expr]:
-        """The lengths of this size's lists of first and later items, and of the list of merges."""
-        first, later, merges = (self.read(code, window, _ORDER, const(size), n, const(True)) for n in (1, 2, 3))
-        return code.let("tiles", first), code.let("later", later), code.let("merges", merges)
+        """The lengths of this size's lists of last and earlier items, and of the list of merges."""
+        last, earlier, merges = (self.read(code, window, _ORDER, const(size), n, const(True)) for n in (1, 2, 3))
+        return code.let("tiles", last), code.let("earlier", earlier), code.let("merges", merges)
 
-    def item(self, code: Emitter, window: Expr, size: int, number: Expr, later: Expr) -> Item:
-        """Later items go first, so that the shortest tiles end the dispatch."""
-        which, place = (
-            _ITEMS + 2 * size + convert(number < later, "i32"),
-            select(number < later, number, number - later),
+    def item(self, code: Emitter, window: Expr, size: int, number: Expr, earlier: Expr) -> Item:
+        which = _ITEMS + 2 * size + convert(number < earlier, "i32")
+        place, names = select(number < earlier, number, number - earlier), ("rank", "tokens", "start", "stop", "slot")
+        return Item(
+            *(code.let(name, self.read(code, window, which, place, n, const(True))) for n, name in enumerate(names))
         )
-        rank, count, stop, slot = (
-            code.let(name, self.read(code, window, which, place, field, const(True)))
-            for field, name in enumerate(("rank", "tokens", "stop", "slot"))
-        )
-        return Item(rank, count, select(number < later, stop - self.chunk, I32_MIN), stop, slot)
 
     def merge(self, code: Emitter, window: Expr, number: Expr, mask: Expr) -> Merge:
         names = enumerate(("token", "slot", "step", "count"))
@@ -228,20 +224,25 @@ class WorkLists:
         mine = self.tile_at(code, start + rank, real)
         mine, leads = replace(mine, size=select(real, mine.size, rank - size)), mine.count > 0
         with code.block(If(any_of(code, leads | closing))):
-            wanted, (tiles, later, slot, merges) = self.ahead_of(code, mine, rank, start, size)
-            put(_ORDER, mine.size, [tiles, minimum(later, self.slots), merges], closing, first=1)
+            wanted, (tiles, earlier, slot, merges) = self.ahead_of(code, mine, rank, start, size)
+            put(_ORDER, mine.size, [tiles, minimum(earlier, self.slots), merges], closing, first=1)
             fitting = apply("quot", self.slots - slot, maximum(mine.count, 1))
             items = code.let("items", select(wanted, maximum(minimum(fitting, mine.chunks), 1), 1))
             first = rank + 1 - mine.count
             stop = code.let("stop", code.fetch(self.ranked, [const(3), start + rank], leads) - (items - 1) * self.chunk)
-            put(_ITEMS + 2 * mine.size, tiles, [first, mine.count, stop, select(items > 1, slot, -1)], leads)
+
+            def item(step: Expr) -> list[Expr]:
+                ends = select(step > 0, stop + (step - 1) * self.chunk, I32_MIN), stop + step * self.chunk
+                return [*ends, select(items > 1, slot + step * mine.count, -1)]
+
+            put(_ITEMS + 2 * mine.size, tiles, [first, mine.count, *item(items - 1)], leads)
             # Places that were kept for items with no slots get items with no tokens.
-            kept = code.let("kept", select(wanted, minimum(mine.chunks - 1, self.slots - later), 0))
+            kept = code.let("kept", select(wanted, minimum(mine.chunks - 1, self.slots - earlier), 0))
             most = code.reduce("most", Reducer.MAX, kept)
             with code.loop("item", 0, most, tile.lanes.size, self.slots) as done:
-                step = done + tile.lanes.lane + 1
-                fields = first, select(step < items, mine.count, 0), stop + step * self.chunk, slot + step * mine.count
-                put(_ITEMS + 2 * mine.size + 1, later + step - 1, fields, step <= kept)
+                step = done + tile.lanes.lane
+                fields = first, select(step + 1 < items, mine.count, 0), *item(step)
+                put(_ITEMS + 2 * mine.size + 1, earlier + step, fields, step < kept)
             with code.loop("member", 0, self.sizes[-1], tile.lanes.size) as done:
                 member = done + tile.lanes.lane
                 listed = wanted & (member < mine.count)
@@ -251,7 +252,7 @@ class WorkLists:
         return code.kernel("list", windows(self.tokens) * each, tile.threads, notes)
 
     def ahead_of(self, code: Emitter, mine: _Tile, rank: Expr, start: Expr, size: Expr) -> tuple[Expr, list[Expr]]:
-        """Whether these tiles are to be cut, and the tiles, later items, slots and merges that come before theirs."""
+        """Whether these tiles are to be cut, and the tiles, earlier items, slots and merges that come before theirs."""
         tile, large = self.tile, len(self.sizes) - 1
         load = code.variable("load", const(0), [tile.lanes])
         with code.loop("others", 0, size, tile.lanes.size, const(WINDOW)) as others:
@@ -265,14 +266,22 @@ class WorkLists:
             thin = (one.count <= self.sizes[-1] // 2) | (convert(one.chunks, "f32") > longest)
             return (one.count > 0) & (one.chunks > 1) & thin
 
-        sums = [code.variable(name, const(0), [tile.rows, tile.lanes]) for name in ("tiles", "later", "slot", "merges")]
+        def last_item(one: _Tile) -> Expr:
+            return select(is_cut(one), (one.length - 1) % self.chunk + 1, one.length)
+
+        names = "tiles", "earlier", "slot", "merges"
+        sums = [code.variable(name, const(0), [tile.rows, tile.lanes]) for name in names]
         with code.loop("others", 0, size, tile.lanes.size, const(WINDOW)) as others:
             other = others + tile.lanes.lane
             its = self.tile_at(code, start + other, other < size)
-            before = (its.count > 0) & ((its.length > mine.length) | (equal(its.length, mine.length) & (other < rank)))
-            alike, cut = before & equal(its.size, mine.size), convert(is_cut(its), "i32")
-            more = (alike, const(1)), (alike, cut * (its.chunks - 1)), (before, cut * its.chunks * its.count)
-            for total, (counts, amount) in zip(sums, (*more, (before, cut * its.count)), strict=True):
+            before, ends_before = (
+                (its.count > 0) & ((theirs > own) | (equal(theirs, own) & (other < rank)))
+                for theirs, own in ((its.length, mine.length), (last_item(its), last_item(mine)))
+            )
+            alike, cut = equal(its.size, mine.size), convert(is_cut(its), "i32")
+            items = (ends_before & alike, const(1)), (before & alike, cut * (its.chunks - 1))
+            states = (before, cut * its.chunks * its.count), (before, cut * its.count)
+            for total, (counts, amount) in zip(sums, (*items, *states), strict=True):
                 code.set(total, total + select(counts, amount, 0))
         return code.let("cut", is_cut(mine)), [code.reduce("sum", Reducer.SUM, one, [tile.lanes]) for one in sums]
 

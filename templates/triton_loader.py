@@ -54,6 +54,12 @@ def deg_loaded(function: typing.Any, *arguments: typing.Any, **options: typing.A
     A tile's rule allows for its matrices alone. Triton may also stage a bias, or an operand before it is converted.
     """
     hopper = triton.runtime.driver.active.get_current_target().arch == 90
+    if hopper and hasattr(function, "deg_preferred"):
+        twin, more = function.deg_preferred
+        try:
+            return deg_loaded(twin, *arguments, **options | more | {"num_stages": 1})
+        except (triton.OutOfResources, triton.CompilationError, RuntimeError):
+            pass  # Gluon refuses copies that it cannot prove aligned, and the plain function gives the same bits
     kernel = deg_compiled(lambda **more: function.warmup(*arguments, grid=(1,), **options, **more), hopper)
     try:
         kernel[(1, 1, 1)]  # loads it

@@ -14,7 +14,7 @@ from deg.compiler.dtypes import DTYPES, FP8
 from deg.compiler.front.spec import Spec
 from deg.compiler.ir.facts import LARGEST_SIZE
 
-_IMPORTED = ("contextlib", "math", "tl", "torch", "triton")
+_IMPORTED = ("async_copy", "contextlib", "gl", "gluon", "hopper", "math", "tl", "torch", "triton")
 
 
 def module_name(spec: Spec) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 from deg.backends.compiled import TritonFunction
 from deg.backends.fp8 import emulate_fp8
 from deg.backends.lookups import bound_lookups
+from deg.backends.triton.gluon.printer import gluon_twin
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.pairs import decode_in_pairs
 from deg.backends.triton.prefetch import keep_bounds_current, prefetch_steps
@@ -38,7 +39,8 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         load_words_once,
         make_positions_constant,
     ]
-    return render(run_passes(kernel, passes), plan)
+    lowered = run_passes(kernel, passes)
+    return render(lowered, plan, gluon_twin(lowered, plan))
 
 
 def keep_roundings(kernel: Kernel) -> Kernel:

@@ -27,6 +27,10 @@ class TritonOptions(Options):
     """Whether matrices are accessed an element at a time, which gives a thread one column."""
     hinted_steps: int = 3
     """How far ahead a recurrence warms the cache."""
+    most_registers: int | None = None
+    """For a thread. Left to itself, ptxas may spill so that a core holds one more workgroup."""
+    has_roles: bool = False
+    """Whether it is also spelt in Gluon, with warps of their own to fetch the keys."""
     clamps_prefetch: bool = False
     """Whether a recurrence's last step reads its own inputs again, which takes fewer instructions than a mask."""
 

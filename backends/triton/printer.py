@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,13 +44,15 @@ OPERATIONS = {
 }  # fmt: skip
 
 Axes = tuple[Axis, ...]
+Twin = Callable[["TritonListing", str, dict[str, Any]], tuple[list[str], str]]
+"""Spells a kernel another way, given its name and arguments. It gives functions, and the arguments of `deg_prefer`."""
 
 
 def _shape(axes: Axes) -> str:
     return str([axis.size for axis in axes])
 
 
-class _Triton(Listing):
+class TritonListing(Listing):
     always_named = ("fetch", "tma")
 
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
@@ -99,15 +102,21 @@ class _Triton(Listing):
         if own == axes:
             return text
         if own or (value.dtype == "bool" and self.interpretable):
-            return Text(f"tl.broadcast_to({text.code}, {_shape(axes)})")
-        return Text(f"tl.full({_shape(axes)}, {text.code}, {TYPES[self.held(value.dtype)]})")
+            return Text(f"tl.broadcast_to({text.code}, {self.shape(axes)})")
+        return Text(self.splat(text.code, self.held(value.dtype), axes))
 
     def full(self, value: Expr, axes: Axes) -> str:
         if value.dtype in FP8:
             return _bitcast(self.full(const(code_of(value)), axes), "i32", self.held(value.dtype))
         if value.dtype in HALVES:
             return self.convert(self.full(const(value.attr, "f32"), axes), "f32", value.dtype)
-        return f"tl.full({_shape(axes)}, {_literal(value)}, {TYPES[value.dtype]})"
+        return self.splat(_literal(value), value.dtype, axes)
+
+    def shape(self, axes: Axes) -> str:
+        return _shape(axes)
+
+    def splat(self, code: str, dtype: str, axes: Axes) -> str:
+        return f"tl.full({self.shape(axes)}, {code}, {TYPES[dtype]})"
 
     def convert(self, code: str, source: str, dtype: str) -> str:
         if dtype == "i32" and (source in FLOATS or source == "i64"):
@@ -287,27 +296,33 @@ def _literal(value: Expr) -> str:
     return str(number) if math.isfinite(number) else f'float("{number}")'
 
 
-def render(kernel: Kernel, plan: Plan) -> TritonFunction:
-    listing = _Triton(kernel, plan)
+def render(kernel: Kernel, plan: Plan, twin: Twin | None = None) -> TritonFunction:
+    listing = TritonListing(kernel, plan)
     lines = listing.block(kernel.body)
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
     name = identifier(kernel.name)
     unaligned = [name for one, name in listing.pointers.items() if one.grain * DTYPES[one.dtype].size < VECTOR_BYTES]
     overlap = plan.target.architecture == "sm_90"
+    entry = {
+        "tensors": [*listing.pointers.values(), *listing.descriptors.values()],
+        "unaligned": unaligned,
+        "overlap": overlap,
+        "options": listing.options,
+        "parameters": [(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
+    }
+    twins, preferred = twin(listing, name, entry) if twin else ([], "")
     function = template("triton/function.jinja").render(
         name=name,
         kernel=kernel,
         lines=lines,
-        tensors=[*listing.pointers.values(), *listing.descriptors.values()],
-        unaligned=unaligned,
-        overlap=overlap,
-        options=listing.options,
+        preferred=preferred,
         floats=FLOATS,
         fp8=FP8,
-        parameters=[(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
         lanes=[(name, lane.attr.size) for lane, name in listing.lanes.items()],
         tables=listing.tables.values(),
+        **entry,
     )
+    function = "\n\n".join([*twins, function])
     helpers = set(re.findall(r"\bdeg_(\w+)\(", function))
     helpers |= {"to_bf16", "from_bf16"} if listing.interpreted and "halves" in helpers else set()
     halves = [
@@ -333,5 +348,6 @@ def render(kernel: Kernel, plan: Plan) -> TritonFunction:
         "enable_fp_fusion": listing.options.fuses,
     }
     options |= {"launch_pdl": True} if overlap else {}
+    options |= {"maxnreg": listing.options.most_registers} if listing.options.most_registers else {}
     buffers = tuple((one.name, listing.held(one.dtype)) for one in listing.pointers)
     return TritonFunction(name, source, buffers, tuple(listing.descriptors), parameters, options)

@@ -100,7 +100,9 @@ class TritonTiles(ProductTiles):
                     *axes, Axis("column", columns, 3), 2 * rows if half else 128, stages, True, options=_ALONE
                 )
             threads = 256 if rows > 64 and max(sum(depths), columns) > 64 else 128
-            tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=_ALONE)
+            registers = 255 if rows < 64 and shape.gathers and columns >= 128 else None
+            options = dataclasses.replace(_ALONE, has_roles=rows >= 64, most_registers=registers)
+            tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=options)
             return dataclasses.replace(tile, scarce_registers=rows >= 64)
 
         if not varies:

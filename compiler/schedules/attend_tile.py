@@ -193,7 +193,9 @@ class Queries:
         key, inside = code.named(segment.key.attr, block + keys.lane), code.named("key_ok", piece.inside)
         place = Place(key, inside, *self.limits(segment))
         read = place if nearest is None else Place(nearest, const(True), place.low, place.high)
-        scope, shared = self.scope | {segment.key: place}, piece.scope | {segment.key: read}
+        # A score outside the range is dropped, so a bias needs only its tensor's mask, and can be read in vectors.
+        scored = Place(key, (key >= place.low) & (key < place.high), place.low, place.high)
+        scope, shared = self.scope | {segment.key: scored}, piece.scope | {segment.key: read}
         for product, axis in zip(segment.products, tile.depths, strict=False):
             one = Sum(product, Side(self.rows, scope), Side(keys, shared), "dots")
             code.remember(product.reduction, scope, *run_products(code, [one], self.terms(product, axis, dtype)))

@@ -106,6 +106,9 @@ def compile_function(kernel, plan, gpu, folder):
     module = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
     jitted = getattr(module, function.name)
+    jitted, options = getattr(jitted, "deg_preferred", (jitted, {}))
+    if jitted.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
 
     elements = {tensor.name: TRITON_TYPES.get(tensor.dtype, tensor.dtype) for tensor in kernel.tensors}
     types = [f"*{TRITON_TYPES.get(dtype, dtype)}" for _, dtype in function.buffers]
@@ -117,8 +120,8 @@ def compile_function(kernel, plan, gpu, folder):
         if not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
     }
     source = ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)), attrs=aligned)
-    target = GPUTarget(*GPUS[gpu][0])
-    return deg_compiled(lambda **more: triton.compile(source, target, function.options | more), gpu == "sm_90")
+    target, options = GPUTarget(*GPUS[gpu][0]), function.options | options
+    return deg_compiled(lambda **more: triton.compile(source, target, options | more), gpu == "sm_90")
 
 
 def check_resources(kernels, plan, gpu):

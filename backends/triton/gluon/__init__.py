@@ -1,0 +1,1 @@
+"""A second spelling of an attention kernel for Hopper, in Gluon, where warps have roles and layouts are explicit."""

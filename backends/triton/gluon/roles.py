@@ -1,0 +1,115 @@
+"""Gives a kernel of attention what Gluon has to be told: where each matrix lies, and which warps do what."""
+
+import dataclasses
+
+from deg.backends.triton.gluon.instructions import MATRIX_ROWS, Fill, Finish, Ring, Settle, Start, Unsuited
+from deg.backends.triton.gluon.moves import Mover, bytes_of, new_ring, slot_of
+from deg.backends.triton.gluon.pipeline import MOST_HELD, is_over_keys, pipeline_of
+from deg.compiler.ir.algebra import Rewriter
+from deg.compiler.ir.expr import Expr, const, walk
+from deg.compiler.ir.tile import (
+    Assign,
+    Block,
+    Body,
+    Dot,
+    For,
+    Instruction,
+    Kernel,
+    Let,
+    Stage,
+    Write,
+    axes_of,
+    expressions,
+    flatten,
+    targets,
+)
+
+_MOST_SLOTS = 4  # each takes three of a workgroup's sixteen barriers
+_RESERVED = 1024  # bytes of shared memory: the driver's for each workgroup, and as many for Triton
+_PLAIN_ONLY = ("lookup", "decoded", "spread", "tma")
+
+
+def assign_roles(kernel: Kernel, shared_bytes: int) -> tuple[Kernel, int]:
+    """Also gives the number of workgroups that a core is to hold."""
+    values = list(walk(expressions(kernel.body)))
+    if any(one.op in _PLAIN_ONLY or len(axes_of(one)) > 2 for one in values):
+        raise Unsuited
+    loops = [one for one in flatten(kernel.body) if is_over_keys(one)]
+    if not loops:
+        raise Unsuited
+    rows = max(one.target.attr.axes[0].size for one in flatten(kernel.body) if isinstance(one, Dot))
+    threads = 128 * -(-rows // MATRIX_ROWS)
+    pipelines = [pipeline_of(one) for one in loops]
+    step = max(one.step_bytes for one in pipelines)
+    queries = max(sum(bytes_of(dot.left) for dot in one.scores) for one in pipelines)
+
+    def slots(resident: int, idle: list[Expr]) -> int:
+        room = (shared_bytes + _RESERVED) // resident - 2 * _RESERVED - queries - sum(map(bytes_of, idle))
+        return min(room // step, _MOST_SLOTS)
+
+    # One group of warps leaves half the core to another workgroup, if it can.
+    resident = 2 if threads == 128 and slots(2, []) >= 2 else 1
+    idle = _idle_totals(kernel, loops)
+    parked = idle if slots(resident, idle) >= 3 else []
+    registers = max(one.registers + one.registers_for({*idle} - {*parked}) for one in pipelines)
+    if slots(resident, parked) < 2 or registers > MOST_HELD:
+        raise Unsuited
+    kernel = _parked(kernel, parked)
+    code = _Roles(kernel.labels, slots(resident, parked))
+    code.take(kernel.body, {})
+    return dataclasses.replace(kernel, body=tuple(code.blocks[0]), labels=code.labels, threads=threads), resident
+
+
+def _idle_totals(kernel: Kernel, loops: list[Instruction]) -> list[Expr]:
+    """The matrices that last through a loop over keys, and that no such loop changes."""
+    bodies = [kernel.body, *(one.body for one in flatten(kernel.body) if isinstance(one, Block))]
+    around = [one for body in bodies if any(map(is_over_keys, flatten(body))) for one in body]
+    declared, changed = [one.target for one in around if isinstance(one, Let)], targets(loops)
+    return [one for one in declared if one.attr.mutable and len(one.attr.axes) == 2 and one not in changed]
+
+
+def _parked(kernel: Kernel, idle: list[Expr]) -> Kernel:
+    """With these variables in shared memory. ptxas would spill them, and much else with them."""
+    slots = {one: slot_of(new_ring(one.attr.name, one), const(0)) for one in idle}
+
+    def change(one: Instruction) -> list[Instruction]:
+        if isinstance(one, Let | Assign) and (slot := slots.get(one.target)):
+            return [*[Ring(slot.args[0], 1)] * isinstance(one, Let), Fill(slot, one.value)]
+        return [one]
+
+    return kernel.rewritten(Rewriter.replacing(slots)).expanded(change)
+
+
+class _Roles(Mover):
+    def __init__(self, labels: dict[Expr, str], slots: int) -> None:
+        super().__init__(labels)
+        self.slots = slots
+
+    def take(self, body: Body, outer: dict[Expr, Expr]) -> None:
+        """`outer` has the slot of each operand that was staged."""
+        staged, mine = dict(outer), {one.value for one in body if isinstance(one, Stage)} - outer.keys()
+        readers = [one for one in body if any(isinstance(dot, Dot) and dot.left in mine for dot in flatten([one]))]
+        for one in body:
+            self.instruction(one, staged)
+            if one in readers[-1:]:  # if it had no keys, the copy may still be under way when the memory is used again
+                self.add(Settle())
+
+    def instruction(self, one: Instruction, staged: dict[Expr, Expr]) -> None:
+        match one:
+            case Stage(value):
+                staged[value] = staged.get(value) or self.shared(value)
+            case Dot(target, left, right):
+                right = self.shared(right)
+                self.add(Settle())
+                held = [] if left in staged else [self.held(left, one)]
+                self.add(Start(body=(dataclasses.replace(one, left=held[0] if held else staged[left], right=right),)))
+                self.add(Finish((target, *held)))
+            case Write():
+                self.write(one)
+            case For() if is_over_keys(one) or any(map(is_over_keys, one.body)):
+                pipeline_of(one).emit(self, staged, self.slots)
+            case Block():
+                with self.block(one):
+                    self.take(one.body, staged)
+            case _:
+                self.add(one)

@@ -26,7 +26,7 @@ from deg.compiler.schedules.tiles import SieveTile
 
 _FIRST_BLOCKS = 32  # where the weights do not say how many terms are needed
 _GROWTH = 8
-_HELD = 3  # terms a lane
+_HELD = 4  # terms a lane: with 3, one of 64 rows would often have too many in some lane
 _MOST_STEPS = 64  # blocks a slot, beyond which their terms are not likely to fit
 
 

@@ -33,7 +33,7 @@ def check_grouped_and_reduced_products(device):
 
 
 def check_packed_products(device):
-    invariance.check_batches(ops.linear, device, (1,), M=9, N=24, K=256, T="f16", W="q5_k")
+    invariance.check_batches(ops.linear, device, (1,), M=9, N=24, K=256, T="f16", W="q5_k")  # in strands
     assert_passes(trial_of(ops.linear_small, M=1, N=8, K=96, T="f16", W="iq4_nl"), device)
 
 

@@ -48,6 +48,21 @@ def name_loop_bounds(kernel: Kernel) -> Kernel:
     return kernel.expanded(change)
 
 
+def nest_periods(kernel: Kernel) -> Kernel:
+    """Makes two loops of one that ends in an `Every`. A driver would copy, at each step, all that a branch changes."""
+
+    def change(one: Instruction) -> list[Instruction]:
+        if not (isinstance(one, tile.For) and one.body and isinstance(last := one.body[-1], tile.Every)):
+            return [one]
+        code, stepping = Builder(), dataclasses.replace(one.stepping, trips=const(last.period // one.stepping.step))
+        with code.loop("period", one.low, one.high, last.period) as first:
+            code.add(tile.For(one.target, first, first + last.period, stepping, body=one.body[:-1]))
+            code.blocks[-1] += last.body
+        return code.blocks[0]
+
+    return kernel.expanded(change)
+
+
 def prefetch_loads(kernel: Kernel) -> Kernel:
     """Loads into registers before a loop, and fills them for the next iteration as soon as they are free."""
     labels = dict(kernel.labels)

@@ -105,6 +105,7 @@ GLSL = _dialect(
         "shl": " << ", "shr": " >> ", "quot": "int(uint({0}) / uint({1}))", "rem": "int(uint({0}) % uint({1}))",
         "shift_down": " >> ", "low_bits": "bitfieldExtract({0}, 0, {1})", "insert": "({3} | ({4} << {5}))",
         "uniform": "{1}", "zeros": "Sums(0.0)", "subgroup": "int(gl_SubgroupID)", "row_scales": "deg_row_scales({0})",
+        "same_in_subgroup": "subgroupShuffle({0}, 0u)",
         "mma": "coopMatMulAdd({0}, {1}, {2})",
         "pair_codes": "deg_pair_codes({0}, {1}, {2}, {3})", "pair_line": "deg_pair_line({0}, {1})",
     },

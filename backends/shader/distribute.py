@@ -10,7 +10,7 @@ from deg.backends.shader import words
 from deg.backends.shader.instructions import Butterfly, Reserve, WriteBits, WriteWords
 from deg.backends.shader.lane_dots import LaneDots
 from deg.backends.shader.matrix_dots import MatrixDots
-from deg.backends.shader.options import InFragments, InLanes, ShaderOptions
+from deg.backends.shader.options import InFragments, InLanes, InRegisters, ShaderOptions
 from deg.backends.shader.register_dots import RegisterDots
 from deg.backends.shader.threads import Threads
 from deg.compiler.ir import tile
@@ -88,12 +88,19 @@ def _reduce(code: Threads, one: tile.Reduce) -> None:
         terms = [code.own.at(one.value, point | {axis: register}) for register in range(axis.registers)]
         partials.append(_reduce_registers(one.reducer, terms))
     stride = 1 << axis.shift + (axis.rotated == 0)  # an axis within the first four bits has moved up by one
-    butterfly = Butterfly(one.reducer, target.dtype, stride, axis.threads)
     for first in range(0, len(partials), 4) if axis.threads > 1 else ():
         batch = partials[first : first + 4]
+        butterfly = Butterfly(one.reducer, target.dtype, stride, axis.threads, "xyzw"[: len(batch)], one.in_turn)
         packed = words.vector([*batch, *[const(0, target.dtype)] * (4 - len(batch))])
         result = code.let(target.attr.name, node("across", packed.dtype, (packed, const(code.shared_base)), butterfly))
         partials[first : first + 4] = [words.part(result, which) for which in range(len(batch))]
+    if (
+        target.dtype == "i32"
+        and not target.attr.axes
+        and not isinstance(ShaderOptions.of(code.kernel).dots, InRegisters)
+    ):
+        # A driver that cannot tell that a loop's ends are the same for all checks for stragglers at each shuffle in it.
+        partials = [node("same_in_subgroup", "i32", (partials[0],))]
     pairs = zip(points, partials, strict=True)
     code.registers[target] = {tuple(point.values()): code.declare(target, total) for point, total in pairs}
 

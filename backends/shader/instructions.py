@@ -16,6 +16,10 @@ class Butterfly:
     dtype: str
     stride: int
     count: int
+    used: str
+    """The names of those of the four that matter."""
+    in_turn: bool = False
+    """Whether it is no tree, but a sum from the left."""
 
 
 @dataclass(frozen=True, eq=False)

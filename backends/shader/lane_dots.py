@@ -7,6 +7,8 @@ which thread has which terms, and so which terms share an instruction. Per-threa
 """
 
 import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from deg.backends.shader import words
 from deg.backends.shader.instructions import Share
@@ -36,7 +38,7 @@ class LaneDots:
     def lower(self, one: Instruction) -> None:
         match one:
             case Stage(value, free, summed):
-                found = self.left_words(value, free, summed)
+                found = self.words_of(value, free, summed, self.code.own)
                 self.kept[value] = {at: self.code.let("kept", word) for at, word in found.items()}
             case Put(value, start, shelf):
                 self.put(value, self.code.own.at(start, {}), shelf)
@@ -50,10 +52,10 @@ class LaneDots:
         (row, column), vector = divmod(place, 16), self.layout.vector
         return row // self.groups, column // (self.layout.across * vector) * vector + column % vector
 
-    def left_words(self, value: Expr, free: Axis, summed: Axis) -> Words:
-        found = {}
-        for row, pair in itertools.product(range(free.registers), range(summed.registers // 2)):
-            both = [self.code.own.at(value, {free: row, summed: 2 * pair + place}) for place in range(2)]
+    def words_of(self, value: Expr, free: Axis, summed: Axis, layout: Layout) -> Words:
+        found, first = {}, dict.fromkeys(self.code.axes(value), 0)
+        for row, pair in itertools.product(range(layout.spread(free).registers), range(summed.registers // 2)):
+            both = [layout.at(value, first | {free: row, summed: 2 * pair + place}) for place in range(2)]
             found[row, pair] = decoded_pair(*both) or self.code.codec.word(both)
         return found
 
@@ -64,7 +66,7 @@ class LaneDots:
         if inner in tied:
             return self.code.layout_for([inner, outer])
         low = outer.threads if tied else 1
-        across = min(inner.size // PER_RUN, threads // low)
+        across = min(shelf.slab // PER_RUN, threads // low)
         down = Axis(f"load_{outer.name}", outer.size, 0, min(outer.size, threads // across), 1, log2(across))
         along = Axis(f"load_{inner.name}", inner.size, 0, across, PER_RUN, log2(low))
         return Layout(self.code, {inner: along, outer: outer if tied else down})
@@ -80,7 +82,7 @@ class LaneDots:
                 offset = start * PER_RUN + shelf.offset(place, layout.position(inner, first))
                 self.code.add(Share(leads, offset // count, self.code.codec.pack(run)))
 
-    def right_fragment(self, shelf: Shelf, start: Expr, number: int, step: int, reader: words.Reader) -> Expr:
+    def shelved_fragment(self, shelf: Shelf, start: Expr, reader: words.Reader, number: int, step: int) -> Expr:
         first = number * self.shape.n
         if not shelf.by_words:
             at = const(first), const(step * self.shape.k)
@@ -94,12 +96,34 @@ class LaneDots:
             halves.append(node("half", "half", (words.word_at(offset, 2, reader),), which))
         return node("elements", "rights", tuple(halves))
 
+    def fragment(self, kind: str, places: Sequence[int], operand: Words, first: int, step: int) -> Expr:
+        """An operand's fragment from this register of its free axis on. What the axis lacks is zeros."""
+        halves = []
+        for register, term in map(self.register, places):
+            pair, which = divmod(step * self.terms + term, 2)
+            halves.append(node("half", "half", (operand.get((first + register, pair), const(0, "u32")),), which))
+        return node("elements", kind, tuple(halves))
+
+    def right_fragments(self, dot: Dot) -> Callable[[int, int], Expr]:
+        """Gives each by its number along the columns, and its step."""
+        code, columns = self.code, dot.target.attr.axes[-1]
+        if dot.right.op == "shelved":
+            start = code.let("shelf", code.own.at(dot.right.args[0], {}))
+            return partial(self.shelved_fragment, dot.right.attr, start, code.shared_reader())
+        spread = Axis(f"load_{columns.name}", columns.size, 0, self.groups, 1, log2(self.layout.across))
+        own, each = (
+            self.words_of(dot.right, columns, dot.axis, Layout(code, {columns: spread})),
+            self.shape.n // self.groups,
+        )
+        return lambda number, step: self.fragment("rights", self.layout.rights, own, number * each, step)
+
     def multiply(self, dot: Dot) -> None:
-        code, (rows, columns), registers = self.code, dot.target.attr.axes, self.code.registers[dot.target]
-        left, reader = self.kept.get(dot.left) or self.left_words(dot.left, rows, dot.axis), code.shared_reader()
+        code, (*_, rows, columns) = self.code, dot.target.attr.axes
+        registers = {point[-2:]: register for point, register in code.registers[dot.target].items()}
+        left = self.kept.get(dot.left) or self.words_of(dot.left, rows, dot.axis, code.own)
         height, width = self.shape.m // self.groups, self.shape.n // self.layout.across
         downs, acrosses = range(-(-rows.registers // height)), range(columns.registers // width)
-        start = code.let("shelf", code.own.at(dot.right.args[0], {}))
+        right_fragment = self.right_fragments(dot)
 
         # An axis may fill only part of a fragment. The rest are zeros.
         held = {
@@ -112,18 +136,14 @@ class LaneDots:
         sums = {at: code.variable("sums", node("elements", "sums", tuple(own))) for at, own in held.items()}
 
         def left_fragment(down: int, step: int) -> Expr:
-            halves = []
-            for row, term in map(self.register, self.layout.lefts):
-                pair, which = divmod(step * self.terms + term, 2)
-                halves.append(node("half", "half", (left.get((down * height + row, pair), const(0, "u32")),), which))
-            return code.let("lefts", node("elements", "lefts", tuple(halves)))
+            return code.let("lefts", self.fragment("lefts", self.layout.lefts, left, down * height, step))
 
         # The steps that one read of a shelf serves are taken together, so that its registers are soon free.
         steps, together = dot.axis.size // self.shape.k, max(min(dot.axis.vector, PER_RUN) // self.terms, 1)
         for first in range(0, steps, together):
             lefts = {step: [left_fragment(down, step) for down in downs] for step in range(first, first + together)}
             for across, step in itertools.product(acrosses, lefts):
-                right = code.let("rights", self.right_fragment(dot.right.attr, start, across, step, reader))
+                right = code.let("rights", right_fragment(across, step))
                 for down, one in enumerate(lefts[step]):
                     code.set(sums[down, across], node("mma", "sums", (one, right, sums[down, across])))
         for at, own in held.items():

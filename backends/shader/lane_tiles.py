@@ -1,36 +1,50 @@
 """Tiles for cooperative matrices of a known layout. Subgroups lie along one axis, and each has its own left operand."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from deg.backends.shader.options import InLanes, ShaderOptions
 from deg.backends.shader.shelves import PER_RUN
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.backends.tuning import Numbers
+from deg.compiler.ir.facts import power_of_two_in
 from deg.compiler.ir.tile import Axis
-from deg.compiler.schedules.tiles import AttendShape, AttendTile, AttendTiles, ContractShape, ContractTile
-from deg.compiler.target import Fragments
+from deg.compiler.schedules.tiles import AttendShape, AttendTile, ContractShape, ContractTile, Strands
+from deg.compiler.target import Fragments, Target
 
 _PACKED_RUN = 32  # values that are whole words, and most often share a scale
 _WIDEST = 128  # of a head, in one piece
-_KEYS, _CHUNK = 64, 1024  # of attention, for fragments of 16
+_KEYS = 64  # of attention, for fragments of 16
 
 # By the most rows that each serves: (rows, columns, depth, subgroups), for fragments of 16.
 _DENSE = {
     8: (8, 32, 256, 2),
-    16: (16, 32, 256, 2),
-    32: (32, 64, 128, 4),
-    256: (64, 64, 128, 4),
-    512: (128, 128, 64, 8),
-    None: (128, 256, 64, 8),
+    16: (16, 64, 128, 4),
+    64: (64, 64, 128, 4),
+    256: (64, 128, 64, 4),
+    None: (128, 128, 64, 4),
 }
-_PACKED = {
-    8: (8, 64, 512, 4),
-    16: (16, 64, 512, 4),
-    32: (32, 64, 256, 4),
-    256: (64, 64, 128, 4),
-    None: (64, 128, 128, 4),
-}
+_NARROW = {128: (32, 64, 128, 4), 256: (64, 64, 128, 4), 512: (64, 128, 64, 4), None: _DENSE[None]}
+_PACKED = {16: (16, 64, 256, 4), 32: (32, 64, 256, 4), 128: (64, 64, 128, 4), None: (64, 256, 128, 8)}
+_NARROW_PACKED = _PACKED | {None: (64, 128, 128, 8)}
+_GROUPED = {8: _DENSE[8], 16: (16, 32, 256, 2), 64: (64, 64, 128, 4), None: _DENSE[None]}
+_GROUPED_PACKED = {16: _PACKED[16], 64: (32, 128, 128, 4), None: (64, 128, 128, 4)}
 _SOFTWARE = {8: (16, 16, 64, 1), None: (32, 32, 64, 2)}  # Mesa's driver for CPUs takes minutes to compile a large tile
+
+# The same for tiles with no shelf, which come first. Each strand has so many subgroups.
+_DIRECT = {16: (8, 16, 512, 2)}
+_DIRECT_PACKED = {8: (8, 16, 256, 1), 16: (16, 32, 128, 1)}
+_DIRECT_NARROW_PACKED = _DIRECT_PACKED | {64: (32, 32, 128, 1)}
+_DIRECT_SOFTWARE = {8: _SOFTWARE[8]}
+
+_NARROW_COLUMNS = 64  # for each core
+_MOST_TOTALS = 128  # in a thread's registers
+_LEAST_STRAND = 128  # terms
+
+
+def is_narrow(shape: ContractShape, target: Target) -> bool:
+    """Whether a product of few rows has too few columns to keep the device busy."""
+    return (shape.columns or 0) * (1 if shape.grouped else shape.copies) <= _NARROW_COLUMNS * target.cores
 
 
 class LaneTiles:
@@ -50,47 +64,68 @@ class LaneTiles:
         return Axis(name, size, order, self.across, vector or self.wide.vector)
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
-        software = bool(self.rules.target.loop_limit)
-        table = _SOFTWARE if software else _PACKED if shape.packed else _DENSE
+        software, narrow = bool(self.rules.target.loop_limit), is_narrow(shape, self.rules.target)
         if shape.reduced:
             columns, heights = shape.reduced * 16 // self.side, {None: 16} if software else {32: 32, None: 128}
             subgroups = columns // (16 if software else 32)
             return tuple(self.product(shape, most, (rows, columns, 64, subgroups)) for most, rows in heights.items())
-        return tuple(
-            self.product(shape, most, self.rules.choose(f"{shape.key(most)}, in lanes", tile, table.values()))
-            for most, tile in table.items()
-        )
+        if software:
+            direct, shelved = _DIRECT_SOFTWARE if shape.packed else {}, _SOFTWARE
+        elif shape.grouped:
+            direct, shelved = (_DIRECT_PACKED, _GROUPED_PACKED) if shape.packed else ({}, _GROUPED)
+        elif shape.packed:
+            direct, shelved = (_DIRECT_NARROW_PACKED, _NARROW_PACKED) if narrow else (_DIRECT_PACKED, _PACKED)
+        else:
+            direct, shelved = (_DIRECT, _NARROW) if narrow else ({}, _DENSE)
+        strands, covered = self.strands(shape, 8 if narrow and not shape.grouped else 4), max(direct, default=0)
+        chosen = {
+            most: self.rules.choose(f"{shape.key(most)}, in lanes", tile, shelved.values())
+            for most, tile in shelved.items()
+            if most is None or most > covered
+        }
+        few = (self.direct(shape, most, tile, strands) for most, tile in direct.items())
+        return *few, *(self.product(shape, most, tile, strands) for most, tile in chosen.items())
 
-    def product(self, shape: ContractShape, most: int | None, numbers: Numbers) -> ContractTile:
+    def strands(self, shape: ContractShape, most: int) -> Strands | None:
+        """Decoding needs more subgroups than the columns give. A tile for dense weights has no room for two totals."""
+        count = min(most, power_of_two_in(shape.depth) // _LEAST_STRAND) if shape.packed and shape.depth else 0
+        return Strands(count, shape.depth // count) if shape.depth and count > 1 else None
+
+    def direct(self, shape: ContractShape, most: int | None, numbers: Numbers, strands: Strands | None) -> ContractTile:
+        """Each subgroup loads both its operands, and strands lie side by side."""
+        tile, way = self.product(shape, most, numbers, strands), InLanes(self.narrow, direct=True)
+        options = ShaderOptions(way, rereads=True, rolled=not shape.packed, hoists=shape.grouped)
+        if strands:
+            axis = Axis("strand", strands.count, -1, strands.count, 1, log2(tile.threads))
+            strands = dataclasses.replace(strands, axis=axis)
+            tile = dataclasses.replace(tile, threads=tile.threads * strands.count, strands=strands)
+        return dataclasses.replace(tile, options=options)
+
+    def product(
+        self, shape: ContractShape, most: int | None, numbers: Numbers, strands: Strands | None = None
+    ) -> ContractTile:
         """The weights take the left side. They go from memory to the matrix units, and are decoded once."""
         rows, columns, depth, subgroups = numbers
         columns = columns * self.side // 16
-        if shape.products > 1 and rows > 32:
+        while shape.products * rows * columns * (2 if strands else 1) > _MOST_TOTALS * subgroups * 32 and rows > 16:
             rows //= 2
         rows = max(rows * self.side // 16, self.narrow.shape.n)
         run = _PACKED_RUN if shape.packed else PER_RUN
         run = run * 4 // max(self.across, 4) if run > PER_RUN else run
         least = self.across * run
         depth = clamp(power_of_two(shape.depth or depth), least, max(depth * self.side // 16, least))
+        depth = min(depth, power_of_two_in(strands.run)) if strands else depth
         return ContractTile(
             most, self.along("row", rows, 1), self.down("column", columns, subgroups), self.along("k", depth, 2, run),
-            subgroups * self.subgroup, cooperative=True, clamps_rows=True,
+            subgroups * self.subgroup, cooperative=True, clamps_rows=True, strands=strands,
             options=ShaderOptions(InLanes(self.narrow), rereads=True, hoists=shape.grouped),
         )  # fmt: skip
 
-    def attend(self, shape: AttendShape, at_once: int) -> AttendTiles:
-        def tile(form: str, by_rule: Numbers) -> AttendTile:
-            strips, subgroups = self.rules.choose(shape.key(form), by_rule, [])
-            keys, least = self.along("key", _KEYS * self.side // 16, 1), self.across * PER_RUN
-            depths = [
-                self.along("d", clamp(power_of_two(depth or 64), least, _WIDEST), 2, PER_RUN) for depth in shape.depths
-            ]
-            columns = self.along("column", clamp(power_of_two(shape.width or 64), self.side, _WIDEST), 3)
-            rows = self.down("query", strips * self.side, min(strips, subgroups))
-            return AttendTile(
-                rows, keys, tuple(depths), columns, subgroups * self.subgroup, round_weights=True,
-                options=ShaderOptions(InLanes(self.wide)),
-            )  # fmt: skip
-
-        few, many = tile("few in lanes", (1, 4)), tile("many in lanes", (8, 8))
-        return AttendTiles(_CHUNK, ((few.rows.size, few), (None, many)), many, at_once)
+    def attend(self, shape: AttendShape, subgroups: int) -> AttendTile:
+        """Each subgroup has a strip of the rows."""
+        depths = (self.along("d", clamp(power_of_two(depth or 64), 16, _WIDEST), 2) for depth in shape.depths)
+        return AttendTile(
+            self.down("query", subgroups * self.side, subgroups), self.along("key", _KEYS * self.side // 16, 1),
+            tuple(depths), self.along("column", clamp(power_of_two(shape.width or 64), self.side, _WIDEST), 3),
+            subgroups * self.subgroup, round_weights=True, options=ShaderOptions(InLanes(self.wide)),
+        )  # fmt: skip

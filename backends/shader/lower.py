@@ -8,7 +8,7 @@ from deg.backends.compiled import Shader
 from deg.backends.fp8 import emulate_fp8
 from deg.backends.lookups import bound_lookups
 from deg.backends.shader.as_written import fence_regroupings
-from deg.backends.shader.control import mark_uniform, name_loop_bounds, prefetch_loads
+from deg.backends.shader.control import mark_uniform, name_loop_bounds, nest_periods, prefetch_loads
 from deg.backends.shader.distribute import distribute
 from deg.backends.shader.hoisting import hoist_address_loads
 from deg.backends.shader.matrix_dots import hold_totals_in_fragments
@@ -38,6 +38,7 @@ def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         name_loop_bounds,
         prefetch_loads,
         hoist_address_loads,
+        nest_periods,
     ]
     if target.language not in (known := _mains.setdefault(kernel, {})):
         known[target.language] = main_of(kernel, run_passes(kernel, passes), plan, target.language), {}

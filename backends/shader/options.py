@@ -39,6 +39,8 @@ class InLanes:
     """A `Dot` on cooperative matrices whose layout is known, and is that of the tile's axes."""
 
     fragments: Fragments
+    direct: bool = False
+    """Whether each subgroup loads its own right operand, as it must if it has terms of its own."""
 
     @property
     def shape(self) -> MatrixShape:
@@ -52,5 +54,7 @@ class ShaderOptions(Options):
     """Whether there are registers for a loop's next loads."""
     rereads: bool = False
     """Whether its last iteration makes its own loads again in place of the next ones, which then need no mask."""
+    rolled: bool = False
+    """Whether a Vulkan driver is asked not to unroll loops. NVIDIA's would move each load down to its use."""
     hoists: bool = False
     """Whether there are registers for the integers that a loop would read anew each time, to make its addresses."""

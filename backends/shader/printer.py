@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass, field
@@ -62,6 +63,7 @@ class _Shader(Listing):
 
     def __init__(self, kernel: Kernel, code: Kernel, plan: Plan, dialect: Dialect) -> None:
         super().__init__(code.body[1:], code.labels)
+        self.rolled = ShaderOptions.of(kernel).rolled
         self.dialect, pieces = dialect, dict(plan.program.variant.pieces)
         self.butterflies: dict[Butterfly, int] = {}
         """Each with the highest base at which it runs."""
@@ -170,7 +172,9 @@ class _Shader(Listing):
                 self.storage[tensor.buffer].atomic = True
                 return Line("call", f"{self.storage[tensor.buffer].name}_store_bits", args)
             case instructions.Share(_, _, words):
-                return Line("call", "deg_share" if COUNTS[words.dtype] == 4 else "deg_share2", args)
+                return Line(
+                    "call", "deg_share" if COUNTS[words.dtype] == 4 else f"deg_share{COUNTS[words.dtype]}", args
+                )
             case instructions.ShareScale() | instructions.ShareFragment():
                 return Line("call", "deg_scale" if isinstance(one, instructions.ShareScale) else "deg_unload", args)
             case Barrier(publishes):
@@ -178,11 +182,13 @@ class _Shader(Listing):
                     storage.coherent |= publishes and storage.writable
                 return Line("barrier", "shared" if isinstance(one, instructions.SharedBarrier) else "storage")
         assert isinstance(one, Block)
-        return self.nested(one, args)
+        line = self.nested(one, args)
+        return dataclasses.replace(line, args=[*line.args, "rolled"]) if self.rolled and line.kind == "for" else line
 
 
 def _name(butterfly: Butterfly) -> str:
-    return f"{butterfly.reducer}_{butterfly.dtype}_across{butterfly.count}by{butterfly.stride}"
+    way = "in_turn" if butterfly.in_turn else "across"
+    return f"{butterfly.reducer}_{butterfly.dtype}_{way}{butterfly.count}by{butterfly.stride}_{butterfly.used}"
 
 
 def _steps(butterfly: Butterfly, subgroup: int) -> tuple[list[int], list[tuple[int, int]]]:
@@ -190,6 +196,8 @@ def _steps(butterfly: Butterfly, subgroup: int) -> tuple[list[int], list[tuple[i
 
     Either way the partial results pair up as one tree, so the subgroup's size changes no bit.
     """
+    if butterfly.in_turn:
+        return [], [(butterfly.stride, butterfly.count)]
     stride, end, shuffles, exchanges = butterfly.stride, butterfly.stride * butterfly.count, [], []
     while stride < min(subgroup, end):
         shuffles.append(stride)

@@ -20,6 +20,7 @@ from deg.compiler.ir.tile import Axis, Block, Body, Dot, For, If, Instruction, K
 
 PER_RUN = VECTOR_BYTES // 2
 _BANKS = 8  # runs
+_SMALL_WORKGROUP, _SHARED_BY_TWO = 128, 2**15  # threads and bytes; on NVIDIA, two that take more cannot share a core
 _RESERVED = 2048  # bytes, for tables and butterflies
 
 
@@ -52,20 +53,29 @@ class Shelf:
         return self.by_words and self.summed.vector > 2 * PER_RUN
 
     @property
+    def slab(self) -> int:
+        """The elements of a row that lie together. Where each thread reads one run, half the banks need no padding."""
+        one_each = self.by_words and self.summed.vector == PER_RUN
+        return min(self.inner.size, _BANKS // 2 * PER_RUN) if one_each else self.inner.size
+
+    @property
     def pitch(self) -> int:
         """In runs."""
-        runs = self.inner.size // PER_RUN
+        runs = self.slab // PER_RUN
         runs += runs // _BANKS * self.has_gaps
         period = 4 if self.has_gaps else 8 if self.by_words and self.summed.vector == PER_RUN else 2
         return runs + (period // 2 - runs) % period
 
     @property
     def runs(self) -> int:
-        return self.outer.size * self.pitch
+        return self.outer.size * self.pitch * (self.inner.size // self.slab)
 
     def offset(self, outer: Expr, inner: Expr) -> Expr:
-        """Of an element. A constant in `inner` may not carry the rest over a gap."""
+        """Of an element. A constant in `inner` may not carry the rest over a gap or a slab's end."""
         rest, constant = split_constant(inner)
+        if self.slab < self.inner.size:
+            slabs = apply("quot", rest, self.slab) + constant // self.slab
+            return (slabs * (self.outer.size - 1) + outer) * self.slab + inner
         gaps = apply("quot", rest, _BANKS * PER_RUN) + constant // (_BANKS * PER_RUN) if self.has_gaps else 0
         return (outer * self.pitch + gaps) * PER_RUN + inner
 
@@ -86,7 +96,7 @@ class Put(Instruction):
 
 
 def shelve_right_operands(kernel: Kernel, shared_bytes: int) -> Kernel:
-    if not isinstance(way := ShaderOptions.of(kernel).dots, InLanes):
+    if not isinstance(way := ShaderOptions.of(kernel).dots, InLanes) or way.direct:
         return kernel
     layout = way.fragments
 
@@ -95,7 +105,8 @@ def shelve_right_operands(kernel: Kernel, shared_bytes: int) -> Kernel:
         return Shelf(free, dot.axis, runs_along(dot.right, free), layout.vector)
 
     half = max((shelf_of(one).runs for one in flatten(kernel.body) if isinstance(one, Dot)), default=0)
-    has_two = 2 * half * VECTOR_BYTES + _RESERVED <= shared_bytes
+    room = shared_bytes if kernel.threads > _SMALL_WORKGROUP else min(shared_bytes, _SHARED_BY_TWO)
+    has_two = 2 * half * VECTOR_BYTES + _RESERVED <= room
 
     def reading(dot: Dot, start: Expr) -> Dot:
         shelf = shelf_of(dot)

@@ -62,8 +62,9 @@ def runs_along(value: Expr, axis: Axis) -> bool:
 
 def _sides(one: Dot) -> list[tuple[Expr, Axis, Axis]]:
     """Each operand with its free and its summed axis. The two may have the summed one spread differently."""
-    pairs = zip((one.left, one.right), one.target.attr.axes, strict=True)
-    return [(value, free, next(iter({*axes_of(value)} - {free}), one.axis)) for value, free in pairs]
+    *batch, rows, columns = one.target.attr.axes
+    pairs = zip((one.left, one.right), (rows, columns), strict=True)
+    return [(value, free, next(iter({*axes_of(value)} - {free, *batch}), one.axis)) for value, free in pairs]
 
 
 def set_sums_apart(kernel: Kernel) -> Kernel:
@@ -106,8 +107,8 @@ class Staging:
         return [(self.kept.get(value) or next(fresh)).renamed(own, one.axis) for value, _, own in sides]
 
     def fills_runs(self, axis: Axis, per_run: int) -> bool:
-        """Whether a thread's neighbours along an axis are enough for one write. Only GLSL can write half a run."""
-        return axis.vector >= (per_run // 2 if self.for_fragments else per_run)
+        """Whether a thread's neighbours along an axis are enough for one write. Only GLSL can write part of a run."""
+        return axis.vector >= (per_run // 4 if self.for_fragments else per_run)
 
     def padding(self, outer: Axis, summed: Axis) -> int:
         return 1 if self.for_fragments else outer.size * 2 if outer is summed else outer.vector

@@ -1,11 +1,10 @@
-"""Tiles for WGSL and GLSL, from the device's limits."""
+"""Tiles for WGSL and GLSL, from the device's limits. Those of products are in `product_tiles.py`."""
 
 import dataclasses
 
-from deg.backends.shader.lane_tiles import LaneTiles
 from deg.backends.shader.options import InFragments, InRegisters, ShaderOptions
-from deg.backends.tiles import Rules, clamp, log2, power_of_two
-from deg.backends.tuning import Numbers
+from deg.backends.shader.product_tiles import ProductTiles, beside, in_registers, staged_bytes
+from deg.backends.tiles import clamp, log2, power_of_two
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.facts import power_of_two_in
 from deg.compiler.ir.program import VECTOR_BYTES
@@ -16,8 +15,6 @@ from deg.compiler.schedules.tiles import (
     AttendTiles,
     CarryShape,
     CarryTile,
-    ContractShape,
-    ContractTile,
     RowsShape,
     RowsTile,
     ScanShape,
@@ -28,73 +25,9 @@ from deg.compiler.schedules.tiles import (
 from deg.compiler.target import MatrixShape
 
 _MOST_RUNS = 8  # of a row, in one thread's registers
-_FEW_ROWS = 16
-_PACKED_RUN = 32  # values that a thread decodes together, which are whole words and most often share a scale
-
-# By the most rows that each serves: (rows, columns, depth, threads).
-_SMALL_TILES = {8: (8, 32, 32, 64), None: (64, 64, 16, 256)}
-_LARGE_TILES = {8: (8, 16, 128, 64), 32: (16, 32, 64, 128), 256: (64, 64, 32, 256), None: (128, 128, 32, 256)}
-_OTHER_TILES = ((32, 32, 32, 64), (32, 64, 32, 128), (64, 64, 32, 128), (128, 64, 16, 128), (128, 128, 16, 256))
-_GROUP_TILES = {8: (8, 32, 128, 128), 32: (32, 64, 32, 128), 64: (64, 64, 32, 256), None: (128, 128, 32, 256)}
-
-# (rows, columns, depth, subgroups down, subgroups across), for fragments of 16.
-_MATRIX_TILES = {
-    16: (16, 32, 256, 1, 2),
-    256: (64, 64, 128, 2, 4),
-    512: (128, 128, 64, 2, 4),
-    None: (128, 128, 32, 2, 2),
-}
-_GROUP_MATRIX_TILES = {16: (16, 64, 256, 1, 4), 64: (64, 64, 128, 2, 4), None: _MATRIX_TILES[None]}
-_OTHER_MATRIX_TILES = ((16, 16, 256, 1, 1), (16, 64, 256, 1, 4), (32, 64, 128, 2, 4), (128, 256, 32, 2, 4))
 
 
-def _in_registers(name: str, size: int) -> Axis:
-    return Axis(name, size, 2, vector=size)
-
-
-def _beside(name: str, size: int, columns: Axis, threads: int, vector: int = 1) -> Axis:
-    """The rows that go with these columns, over the threads that the columns leave."""
-    return Axis(name, size, 0, threads // columns.threads, vector, log2(columns.threads))
-
-
-def _staged_bytes(outer: int, inner: int, element: int) -> int:
-    """Of a matrix in workgroup memory, with its padding."""
-    return outer * (inner * element + VECTOR_BYTES)
-
-
-class ShaderTiles(Rules):
-    @property
-    def threads(self) -> int:
-        return min(self.target.max_threads, 256)
-
-    @property
-    def room(self) -> int:
-        return self.target.shared_bytes - VECTOR_BYTES  # a browser needs a word for uniform control flow
-
-    @property
-    def large(self) -> bool:
-        """Whether this GPU has the cores, and so most likely the registers, for large tiles."""
-        return self.target.cores > 32 and self.threads == 256
-
-    @property
-    def software(self) -> bool:
-        """Only Mesa's driver for CPUs limits loops. It takes far longer to unroll a product than to run it."""
-        return bool(self.target.loop_limit)
-
-    def matrix(self, dtype: str) -> MatrixShape | None:
-        target = self.target
-        usable = [one for one in target.matrices if one.dtype == dtype and one.m == one.n == one.k and one.m in (8, 16)]
-        fits = target.shared_bytes >= 32768 and target.max_threads >= 8 * target.subgroup
-        usable = [one for one in usable if fits and one.m <= target.subgroup <= 4 * one.m]
-        return max(usable, key=lambda one: one.m, default=None)
-
-    def lanes(self, dtype: str) -> LaneTiles | None:
-        matrix = self.matrix(dtype)
-        known = [
-            one for one in self.target.fragments if one.shape.dtype == dtype and matrix and one.shape.m == matrix.m
-        ]
-        return LaneTiles(self, known) if any(one.shape == matrix for one in known) else None
-
+class ShaderTiles(ProductTiles):
     def rows(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
         vector = min(4 if shape.latency_bound else VECTOR_BYTES // shape.element_bytes, 8, power_of_two_in(width))
@@ -106,7 +39,7 @@ class ShaderTiles(Rules):
         deep = (
             (4 if width >= 1024 else 2) if self.large and each == 1 and across <= 32 and not shape.latency_bound else 1
         )
-        return RowsTile(_beside("row", threads // across * deep, lanes, threads), lanes, threads)
+        return RowsTile(beside("row", threads // across * deep, lanes, threads), lanes, threads)
 
     def row_spread(self, runs: int) -> tuple[int, int]:
         """The threads that share a row of this many vectors, and how many each holds."""
@@ -124,136 +57,18 @@ class ShaderTiles(Rules):
         down = Axis("slot", slots, 1, threads // within.threads, shift=log2(within.threads))
         return SieveTile(down, within, Axis("term", threads, 3, threads), threads, depth, layers)
 
-    def splits(self, shape: ContractShape) -> int:
-        return 1
-
-    def precomputes(self, shape: ContractShape) -> tuple[bool, int | None]:
-        return False, None
-
-    def reduced_columns(self, shape: ContractShape) -> int:
-        return 128 if self.large else 64
-
-    def reducing_tiles(self, shape: ContractShape) -> tuple[ContractTile, ...]:
-        width = shape.reduced
-        if matrix := self.matrix(shape.dtype):
-            columns = width * 16 // matrix.m
-            few = self.matrix_tile(shape, 32, matrix, (32, columns, 64, 1, 4))
-            many = self.matrix_tile(shape, None, matrix, (128, columns, 32, 2, 2))
-        else:
-            few = self.register_tile(shape, 8, (8, width, 32, min(width, self.threads)))
-            many = self.register_tile(shape, None, (width * self.threads // 256, width, width // 4, self.threads))
-        assert len({(one.width, one.columns.threads, one.columns.vector) for one in (few, many)}) == 1, "one fold"
-        return few, many
-
-    def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
-        few = not shape.reduced and shape.typical_rows and shape.typical_rows <= _FEW_ROWS
-        if shape.along_terms and (shape.packed or not few) and (lanes := self.lanes(shape.dtype)):
-            return lanes.contract(shape)
-        if shape.reduced:
-            return self.reducing_tiles(shape)
-        if few:
-            counts = {1: 1, 2: 2, 4: 4, None: 8} if self.large else {1: 1, None: 4}
-            return tuple(self.matrix_vector(shape, most, rows) for most, rows in counts.items())
-        if matrix := self.matrix(shape.dtype):
-            others = (*_MATRIX_TILES.values(), *_OTHER_MATRIX_TILES)
-            # With two workgroups for each core, one can load while the other multiplies, and smaller ones do better.
-            wide = (shape.columns or 0) * shape.copies * 512 >= 2 * self.target.cores * 128 * 128 and self.large
-            tiles = _MATRIX_TILES | ({512: _MATRIX_TILES[None]} if wide else {})
-            tiles = _GROUP_MATRIX_TILES if shape.grouped else tiles
-            chosen = {most: self.choose(shape.key(most), tile, others) for most, tile in tiles.items()}
-            return tuple(self.matrix_tile(shape, most, matrix, tile) for most, tile in chosen.items())
-        fitting = [
-            tile for tile in (*_LARGE_TILES.values(), *_SMALL_TILES.values(), *_OTHER_TILES) if tile[3] <= self.threads
-        ]
-        large = _GROUP_TILES if shape.grouped else _LARGE_TILES
-        by_rule = large if self.large else _SMALL_TILES if self.threads == 256 else {None: _OTHER_TILES[0]}
-        return tuple(
-            self.register_tile(shape, most, self.choose(shape.key(most), tile, fitting))
-            for most, tile in by_rule.items()
-        )
-
-    def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
-        if shape.packed:
-            # Neighbouring threads take neighbouring columns, and so read the same activations.
-            lanes = clamp(power_of_two((shape.depth or 2048) // (2 * _PACKED_RUN)), 8, min(32, self.threads // 4))
-            across = max(4 if rows > 2 else 1 if shape.packed_bits > 7 else 2, 32 // lanes)
-            each = (4 if rows > 2 else 2) if self.large and shape.products == 1 else 1
-            columns, terms = Axis("column", across * each, 1, across, each), Axis("k", lanes, 2, lanes, 1, log2(across))
-            return ContractTile(
-                most, Axis("row", rows, 0), columns, terms, across * lanes, run=_PACKED_RUN, clamps_rows=True
-            )
-        run = VECTOR_BYTES // DTYPES[shape.dtype].size
-        lanes = clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, min(self.threads, 128))
-        each = 4 if self.large and shape.products == 1 else 2
-        threads = max(lanes, 64)
-        columns = Axis("column", threads // lanes * each, 1, threads // lanes, each, log2(lanes))
-        return ContractTile(most, Axis("row", rows, 0), columns, Axis("k", lanes, 2, lanes), threads, run=run)
-
-    def register_tile(self, shape: ContractShape, most: int | None, numbers: Numbers) -> ContractTile:
-        rows, columns, depth, threads = numbers
-        while shape.products * rows * columns // threads > 64 and columns > 32:
-            columns //= 2
-        across = max(min(columns // 4, 16), threads // rows)
-        lanes = Axis("column", columns, 1, across, min(columns // across, 4))
-        depth = clamp(power_of_two(shape.depth or depth), 8, depth)
-        while _staged_bytes(rows + columns, depth, 4) > self.room and depth > 8:
-            depth //= 2
-        transposed = self.large and across == 16 and depth >= 16 and rows * columns // threads >= 64
-        down = _beside("row", rows, lanes, threads, 4 if transposed else 1)
-        if self.large and across == 16 and rows * columns // threads >= 16:
-            # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
-            down, lanes = (dataclasses.replace(axis, rotated=0) for axis in (down, lanes))
-        return ContractTile(
-            most,
-            down,
-            lanes,
-            _in_registers("k", depth),
-            threads,
-            options=ShaderOptions(InRegisters(False, transposed, self.large, self.software), hoists=shape.grouped),
-            clamps_rows=shape.grouped,
-        )
-
-    def direct_tile(self, shape: ContractShape, most: int | None, numbers: Numbers) -> ContractTile:
-        rows, columns, depth, threads, down = numbers
-        lanes = Axis("column", columns, 1, threads // down, columns * down // threads)
-        depth = clamp(power_of_two(shape.depth or depth), 8, depth // shape.products)
-        options = ShaderOptions(InRegisters(direct=True), rereads=True, hoists=shape.grouped)
-        axes = _beside("row", rows, lanes, threads), lanes, _in_registers("k", depth)
-        return ContractTile(most, *axes, threads, options=options, clamps_rows=True)
-
-    def matrix_tile(
-        self, shape: ContractShape, most: int | None, matrix: MatrixShape, numbers: Numbers
-    ) -> ContractTile:
-        rows, columns, depth = (count * matrix.m // 16 for count in numbers[:3])
-        down, across = numbers[3:]
-        if shape.products > 1 and columns >= 2 * across * matrix.n:
-            columns //= 2
-        depth = clamp(power_of_two(shape.depth or depth), matrix.k, depth)
-        while _staged_bytes(rows + columns, depth, 2) + 2 * depth * VECTOR_BYTES > self.room:
-            depth //= 2
-        threads = down * across * self.target.subgroup
-        vector = min(8, rows * columns // threads)
-        lanes = Axis("column", columns, 1, columns // vector, vector)
-        axes = _beside("row", rows, lanes, threads), lanes, _in_registers("k", depth)
-        return ContractTile(
-            most,
-            *axes,
-            threads,
-            options=ShaderOptions(InFragments(matrix, down, across), hoists=shape.grouped),
-            cooperative=True,
-            clamps_rows=bool(shape.packed) or shape.grouped,
-        )
-
     def sort(self) -> SortTile:
         side = 1 << log2(self.threads) // 2
         lanes = Axis("column", side, 1, side)
-        rows = _beside("row", side, lanes, side * side)
-        return SortTile(rows, lanes, _in_registers("place", side), 8 if self.large else 2, side * side)
+        rows = beside("row", side, lanes, side * side)
+        return SortTile(rows, lanes, in_registers("place", side), 8 if self.large else 2, side * side)
 
     def attend(self, shape: AttendShape) -> AttendTiles:
         at_once = 12 if self.large else 1
         if known := self.lanes(shape.dtype):
-            return known.attend(shape, at_once)
+            many = known.attend(shape, 8)
+            few = self.few_like(shape, many, known.wide.shape)
+            return AttendTiles(1024, ((few.rows.size, few), (None, many)), many, at_once)
         if matrix := self.matrix(shape.dtype):
             keys, lanes, subgroup = 4 * matrix.n, matrix.n // 2, self.target.subgroup
             few = self.attend_tile(
@@ -274,6 +89,16 @@ class ShaderTiles(Rules):
             512, ((8, self.attend_tile(shape, 64 // lanes, keys, lanes, 64)), (None, many)), many, at_once
         )
 
+    def few_like(self, shape: AttendShape, many: AttendTile, matrix: MatrixShape) -> AttendTile:
+        """One strip of rows with the same fold. Its subgroups share the keys, and so meet in workgroup memory."""
+        keys, across = many.keys, many.keys.size // matrix.n
+        tile = self.attend_tile(
+            shape, matrix.m, keys.size, keys.threads, across * self.target.subgroup, (matrix, 1, across)
+        )
+        vector = max(2 // keys.vector, 1)  # a thread's weights must make whole words, one way or the other
+        rows = dataclasses.replace(tile.rows, threads=min(tile.rows.threads, matrix.m // vector), vector=vector)
+        return dataclasses.replace(tile, rows=rows, keys=keys, deferred_mass=False)
+
     def attend_tile(
         self, shape: AttendShape, rows: int, keys: int, lanes: int, threads: int,
         matrix: tuple[MatrixShape, int, int] | None = None,
@@ -285,22 +110,22 @@ class ShaderTiles(Rules):
         depths = [clamp(power_of_two(depth or 64), 16, 128) for depth in shape.depths]
 
         def weighing_bytes() -> int:
-            product = _staged_bytes(rows, keys, element if matrix else 4) + _staged_bytes(keys, columns, element)
-            unloading = _staged_bytes(rows, max(keys, columns) + 4, 4) if matrix else 0
+            product = staged_bytes(rows, keys, element if matrix else 4) + staged_bytes(keys, columns, element)
+            unloading = staged_bytes(rows, max(keys, columns) + 4, 4) if matrix else 0
             return max(product, unloading, threads * VECTOR_BYTES)
 
         while weighing_bytes() > room and columns > least:
             columns //= 2
-        queries, block = sum(_staged_bytes(rows, n, element) for n in depths), _staged_bytes(keys, max(depths), element)
+        queries, block = sum(staged_bytes(rows, n, element) for n in depths), staged_bytes(keys, max(depths), element)
         in_one_piece = all(whole and whole <= depth for whole, depth in zip(shape.depths, depths, strict=True))
         stays = in_one_piece and (max(queries, block) if matrix else queries + max(weighing_bytes(), block)) <= room
-        while not stays and _staged_bytes(rows + keys, max(depths), element) > room:
+        while not stays and staged_bytes(rows + keys, max(depths), element) > room:
             depths = [min(depth, max(depths) // 2) for depth in depths]
         key_axis = Axis("key", keys, 1, lanes, 4)
         column_axis = Axis("column", columns, 3, lanes, min(columns // lanes, 4 if matrix else 8))
         dots = InFragments(*matrix, spare=2) if matrix else InRegisters(True, False, self.large, self.software)
         return AttendTile(
-            _beside("query", rows, key_axis, threads), key_axis, tuple(_in_registers("d", depth) for depth in depths),
+            beside("query", rows, key_axis, threads), key_axis, tuple(in_registers("d", depth) for depth in depths),
             column_axis, threads, round_weights=bool(matrix), stage_queries=stays, deferred_mass=True,
             options=ShaderOptions(dots, prefetch=self.large),
         )  # fmt: skip
@@ -317,7 +142,7 @@ class ShaderTiles(Rules):
     def carry(self, shape: CarryShape) -> CarryTile:
         """A row's columns are on eight neighbouring threads, in runs of four."""
         matrix = self.matrix(shape.dtype)
-        tall = self.room >= _staged_bytes(128 if shape.square else 104, 64, 4) and self.threads == 256
+        tall = self.room >= staged_bytes(128 if shape.square else 104, 64, 4) and self.threads == 256
         threads = 8 * self.target.subgroup if matrix else self.threads if tall else min(self.threads, 128)
         columns = Axis("column", 32, 4, 8, 4)
         tokens, inner = (

@@ -140,7 +140,7 @@ class Reduce(Defining):
 class Dot(Defining):
     """`target = target * scale + sum(left * right)`, in order. `left` has its first axis, `right` its second.
 
-    On Triton all three may have one more axis before those, along which the products are separate.
+    All three may have one more axis before those, along which the products are separate.
     """
 
     left: Expr
@@ -214,6 +214,14 @@ class While(Block):
 @dataclass(frozen=True, eq=False)
 class If(Block):
     condition: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Every(If):
+    """Ends the body of a `For`, and holds each time that the loop has covered another `period` of its range."""
+
+    condition: Expr
+    period: int
 
 
 @dataclass(frozen=True)

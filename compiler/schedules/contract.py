@@ -24,6 +24,7 @@ from deg.compiler.schedules.parts.in_place import check_in_place
 from deg.compiler.schedules.parts.places import Scope, extent_of, ranges_of
 from deg.compiler.schedules.parts.products import Side, Sum, Terms, matrix_note, run_products
 from deg.compiler.schedules.parts.scaled_blocks import run_blocks, take_out_scales
+from deg.compiler.schedules.parts.strands import run_strands
 from deg.compiler.schedules.precompute import Rewritten, padded, precomputed
 from deg.compiler.schedules.tiles import ContractShape, ContractTile
 
@@ -211,6 +212,8 @@ def _kernel(
         span = capacity(products[0].reduction, ranges_of(domain))
         if products[0].blocks:
             return run_blocks(code, sums, terms, tile, span, prefetch)
+        if tile.strands:
+            return run_strands(code, sums, terms, tile.strands, prefetch)
         return run_products(code, sums, terms, span, prefetch)
 
     def one_tile(sums: Sequence[Sum]) -> None:
@@ -241,8 +244,10 @@ def _kernel(
         one_tile(sums)
     sizes = f"{tile.rows.size} x {tile.width} x {tile.depth.size * max(tile.run, tile.blocks)}"
     units = matrix_note(shape.dtype, context, tile.cooperative)
-    units = "no matrix units: `typical` asks for few rows, so lanes run along the sum" if tile.run else units
+    if tile.run and not tile.strands:
+        units = "no matrix units: `typical` asks for few rows, so lanes run along the sum"
     units += f", and each {tile.depth.size} terms are summed alone, then scaled" * bool(products[0].blocks)
     how = ", operands by TMA" * tile.tma + ", persistent" * bool(tile.persistent)
+    how += f", in {tile.strands.count} strands" if tile.strands else ""
     notes = f"tile: {sizes}, {tile.threads} threads{how}", units
     return code.kernel("contract", grid, tile.threads, notes, tile.stages, tile.options)

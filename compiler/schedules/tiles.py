@@ -85,6 +85,16 @@ class ContractShape:
 
 
 @dataclass(frozen=True)
+class Strands:
+    """A sum's terms are dealt out in runs among so many strands. See `parts/strands.py`."""
+
+    count: int
+    run: int
+    axis: Axis | None = None
+    """If given, they are taken side by side along it."""
+
+
+@dataclass(frozen=True)
 class ContractTile:
     most_rows: int | None
     """Used up to this many rows; None on the last."""
@@ -118,6 +128,7 @@ class ContractTile:
     """How many tiles, one above another, go through the columns together."""
     parts: Axis | None = None
     """If given, the parts of a split sum lie side by side along this, and need no second pass."""
+    strands: Strands | None = None
 
     @property
     def strips(self) -> tuple[Axis, ...]:

@@ -74,18 +74,25 @@ def run_products(
     axes = [*axes_of(terms.low), *lanes]
     totals = [code.variable(one.name, zero, [one.left.axis, one.right.axis, *axes]) for one in sums]
     with code.loop(f"first_{terms.axis.name}", 0, terms.length, terms.step, span, prefetch) as first:
-        for offset in range(max(terms.run, 1)):
-            for total, (product, *sides, _) in zip(totals, sums, strict=True):
-                pairs = zip((product.left, product.right), sides, strict=True)
-                left, right = (load_operand(code, value, product, side, terms, first + offset) for value, side in pairs)
-                if terms.run:
-                    code.set(total, plus(total, apply("mul", left, right)))
-                else:
-                    first_side, second_side = (
-                        (left, right) if sides[0].axis.order < sides[1].axis.order else (right, left)
-                    )
-                    code.add(Dot(total, first_side, second_side, const(1.0), terms.axis))
-    totals = [code.reduce("sum", Reducer.SUM, total, lanes) for total in totals]
+        multiply(code, totals, sums, terms, first)
+    return with_outside(code, sums, [code.reduce("sum", Reducer.SUM, total, lanes) for total in totals])
+
+
+def multiply(code: Emitter, totals: Sequence[Expr], sums: Sequence[Sum], terms: Terms, first: Expr) -> None:
+    """Adds one step's terms to the totals."""
+    for offset in range(max(terms.run, 1)):
+        for total, (product, *sides, _) in zip(totals, sums, strict=True):
+            pairs = zip((product.left, product.right), sides, strict=True)
+            left, right = (load_operand(code, value, product, side, terms, first + offset) for value, side in pairs)
+            if terms.run:
+                code.set(total, plus(total, apply("mul", left, right)))
+            else:
+                first_side, second_side = (left, right) if sides[0].axis.order < sides[1].axis.order else (right, left)
+                code.add(Dot(total, first_side, second_side, const(1.0), terms.axis))
+
+
+def with_outside(code: Emitter, sums: Sequence[Sum], totals: Sequence[Expr]) -> list[Expr]:
+    """Times the factors that were taken out of each sum."""
     return [total * code.value(one.product.outside, one.left.scope) for total, one in zip(totals, sums, strict=True)]
 
 

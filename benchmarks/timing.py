@@ -37,9 +37,11 @@ def host_arguments(work: Workload, half: str) -> dict[str, Any]:
 
 
 def make_arguments(work: Workload, device: deg.Device, half: str) -> list[dict[str, Any]]:
-    """Several sets of them on a device."""
+    """Several sets of them on a device. They share their outputs, so that each call waits for the last."""
+    parameters = deg.ops[work.kernel].spec.parameters
     first = {name: device.array(tensor) for name, tensor in host_arguments(work, half).items()}
-    return [first, *({name: copy_of(array) for name, array in first.items()} for _ in range(sets_for(work) - 1))]
+    inputs = {name: array for name, array in first.items() if parameters[name].kind != "out"}
+    return [first, *(first | {name: copy_of(one) for name, one in inputs.items()} for _ in range(sets_for(work) - 1))]
 
 
 def copy_of(tensor: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from deg.compiler.formats.format import Format
 from deg.compiler.formats.packing import Packing
 from deg.compiler.formats.planes import arrange, moves
-from deg.compiler.ir.algebra import apply
+from deg.compiler.ir.algebra import apply, ceil_div, select
 from deg.compiler.ir.expr import Expr, const, index, size
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.program import Program, Store, Tensor, Variant
@@ -51,14 +51,16 @@ def _program(span_bytes: int, count: int, plane_bytes: int) -> Program:
     blocks = Tensor("blocks", "u8", (rows, row_bytes), "in")
     table = Tensor("moves", "i32", (const(2), const(count), const(plane_bytes)), "in")
     planes = Tensor("planes", "i32", (rows, row_words), "inout")
-    row, word, period = index("row"), index("word"), plane_bytes // 4
+    row, span, word, period = index("row"), index("span"), index("word"), plane_bytes // 4
 
     def moved(move: int, byte: int) -> Expr:
-        at, how = (table.read([const(part), const(move), word % period * 4 + byte]) for part in range(2))
-        bits = apply("shr", blocks.read([row, word // period * span_bytes + at]), apply("shr", how, 16)) & how & 255
+        at, how = (table.read([const(part), const(move), word * 4 + byte]) for part in range(2))
+        bits = apply("shr", blocks.read([row, span * span_bytes + at]), apply("shr", how, 16)) & how & 255
         return apply("shl", bits, (apply("shr", how, 8) & 7) + 8 * byte)
 
     value = reduce(lambda a, b: a | b, [moved(move, byte) for move in range(count) for byte in range(4)])
-    store = Store(planes, (row, start + word), value, {row: rows, word: words}, text="planes = blocks")
+    # With a span's words as the lanes, a thread has few, and they share their moves. That keeps the code short.
+    place, domain = span * period + word, {row: rows, span: ceil_div(words, period), word: const(period)}
+    store = Store(planes, (row, select(place < words, start + place, -1)), value, domain, text="planes = blocks")
     tensors = {one.name: one for one in (blocks, table, planes)}
     return Program("plane_copy", Variant(), tensors, (store,), (), {}, {}, frozenset())

@@ -112,7 +112,7 @@ def other_formats(checkpoint: Checkpoint) -> Iterator[tuple[Config, Weights]]:
 def trace(config: Config, weights: Weights, dtype: str) -> None:
     """Recording a step makes its calls, and runs none. Odd sizes get the variants that serve any size."""
     device = deg.device("reference")
-    model = Model(device, config, weights, dtype)
+    model = Model(device, config, weights, dtype, "few")
     server = Server(model, rows=2, context=33, pages=3)
     for filters in (False, True):
         Step(server, tokens=3, sequences=3, filters=filters)

@@ -32,10 +32,10 @@ CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")}
 @click.option("--min-p", type=click.FloatRange(0, 1), default=0.0, help="Drops tokens under this share of the best's.")
 @click.option("--seed", type=click.IntRange(0, 2**30), default=0, help="The first fork's.")
 @click.option("--batch", type=click.IntRange(1), default=64, help="The most answers at once. Others wait.")
-@click.option("--order", type=click.Choice(ORDERS), default="few", help="Of sums. `mixed` gives up the same bits.")
+@click.option("--order", type=click.Choice(ORDERS), help="Of sums; by default, what suits the device.")
 def main(
     messages: tuple[str, ...], name: str, backend: str | None, dtype: str | None, forks: int, tokens: int,
-    temperature: float, top_k: int, top_p: float, min_p: float, seed: int, batch: int, order: str,
+    temperature: float, top_k: int, top_p: float, min_p: float, seed: int, batch: int, order: str | None,
 ) -> None:  # fmt: skip
     """Reads each of MESSAGES once, and streams several answers that share it."""
     console = Console(highlight=False, markup=False)

@@ -144,8 +144,9 @@ class Config:
             raise ValueError(f"a prompt should have from 1 to {self.positions} tokens, but has {len(tokens)}")
         if len(tokens) - 1 + more > self.positions:
             raise ValueError(f"the prompt and {more} more tokens exceed the model's {self.positions} positions")
+        whole = int | np.integer
         for token in tokens:
-            if not isinstance(token, int | np.integer) or not 0 <= token < self.vocabulary:
+            if not isinstance(token, whole) or not 0 <= token < self.vocabulary:
                 raise ValueError(f"a token should be a whole number from 0 to {self.vocabulary - 1}, but is {token!r}")
 
     def shapes(self) -> dict[str, Shape]:

@@ -43,26 +43,43 @@ class Run:
 
 
 Output = tuple[Array, Array | None]
-"""What a block adds to the residual stream, as [tokens, parts, width], and each part's share if there are several."""
+"""What a block adds to the residual stream, as [tokens, parts, width], and the share of each if they are experts'."""
+
+
+def parts_for(columns: int, depth: int) -> int:
+    """With a few rows, a product has work for a core in each 64 columns of each part of its sum."""
+    parts = 1
+    while parts < 8 and parts * columns < 256 * 64 and depth % (parts * 1024) == 0:
+        parts *= 2
+    return parts
 
 
 class Linear:
     """Several projections of one input, side by side. Neighbours in one format are one product."""
 
     def __init__(self, load: Loader, *names: str) -> None:
-        self.name, self.parts = names[0], []
+        self.name, self.products = names[0], []
         for _, group in itertools.groupby(names, load.format):
             joined = list(group)
             matrix, bias = load.matrix(*joined), None
             if any(load.has(f"{name}.bias") for name in joined):
                 bias = load.device.array(np.concatenate([load.bias(name) for name in joined]), load.dtype)
-            self.parts.append((matrix, bias))
+            self.products.append((matrix, bias))
+        self.columns = sum(len(matrix) for matrix, _ in self.products)
 
     def __call__(self, run: Run, x: Array) -> Array:
-        y, first = run.buffer(self.name, sum(len(matrix) for matrix, _ in self.parts)), 0
-        for matrix, bias in self.parts:
-            (ops.linear_small if run.few else ops.linear)(x, matrix, bias, y=y[:, first : first + len(matrix)])
-            first += len(matrix)
+        return self.in_parts(run, x, 1)[:, 0]
+
+    def in_parts(self, run: Run, x: Array, parts: int = 0) -> Array:
+        """Gives [tokens, parts, columns], which the kernel that reads them adds up."""
+        parts = parts or (1 if run.few else parts_for(self.columns, x.shape[1]))
+        y, end = run.buffer(self.name, parts, self.columns), 0
+        for matrix, bias in self.products:
+            columns = y[:, :, end : (end := end + len(matrix))]
+            if parts > 1:
+                own.linear_in_parts(x, matrix, bias, y=columns)
+            else:
+                (ops.linear_small if run.few else ops.linear)(x, matrix, bias, y=columns[:, 0])
         return y
 
 
@@ -75,20 +92,20 @@ class Attention:
 
     def __call__(self, run: Run, x: Array, cache: Array) -> Output:
         config, batch, heads = self.config, run.batch, self.config.heads
-        qkv, gate = self.qkv(run, x).reshape(len(x), -1, config.head_size), None
         if config.recurrence:  # Qwen3.5 follows each query with a gate for its output.
-            qkv, gate = own.split_gates(
-                qkv,
-                qkv=run.buffer("ungated", heads + 2 * config.kv_heads, config.head_size),
-                gate=run.buffer("gate", heads, config.head_size),
-            )
+            qkv = run.buffer("ungated", 1, heads + 2 * config.kv_heads, config.head_size)
+            gate = run.buffer("gate", heads, config.head_size)
+            own.split_gates(self.qkv(run, x).reshape(len(x), -1, config.head_size), qkv=qkv[:, 0], gate=gate)
+        else:
+            qkv, gate = self.qkv.in_parts(run, x), None
+            qkv = qkv.reshape(*qkv.shape[:2], -1, config.head_size)
         q, o = (run.buffer(name, heads, config.head_size) for name in "qo")
         eps = config.eps * config.norms_heads
         own.rotate_and_cache(qkv, run.turns, cache, run.table, batch.seq, batch.pos, self.norms, eps=eps, q=q)
         ops.ragged_attention(q, cache[0], cache[1], run.table, batch.seq, batch.pos, o=o)
         if gate is not None:
             own.gate_heads(o, gate)
-        return self.output(run, o.reshape(len(x), -1))[:, None], None
+        return self.output.in_parts(run, o.reshape(len(x), -1)), None
 
 
 class DeltaNet:
@@ -111,30 +128,41 @@ class DeltaNet:
         ops.ragged_delta_rule(q, k, v, g, beta, states, batch.slot, batch.start, o=o)
         gate = self.gate(run, x).reshape(rows, *heads)
         gated = ops.gated_rms_norm(o, gate, self.norm, eps=self.eps, y=run.buffer("gated", *heads))
-        return self.output(run, gated.reshape(rows, -1))[:, None], None
+        return self.output.in_parts(run, gated.reshape(rows, -1)), None
 
 
 class Mlp:
     def __init__(self, load: Loader) -> None:
-        self.gate, self.up, self.down = load.matrix("gate_proj"), load.matrix("up_proj"), Linear(load, "down_proj")
+        self.down, self.joined = Linear(load, "down_proj"), None
+        if load.format("gate_proj"):  # One wide product decodes its weights for twice the rows that two fused ones do.
+            self.joined = Linear(load, "gate_proj", "up_proj")
+        else:
+            self.gate, self.up = load.matrix("gate_proj"), load.matrix("up_proj")
+        self.inner = load.rows("up_proj")
 
     def __call__(self, run: Run, x: Array) -> Output:
-        swiglu = own.swiglu_small if run.few else ops.swiglu
-        return self.down(run, swiglu(x, self.gate, self.up, y=run.buffer("inner", len(self.up))))[:, None], None
+        inner = run.buffer("inner", self.inner)
+        if self.joined:
+            own.silu_gate(self.joined(run, x).reshape(len(x), 2, -1), y=inner)
+        else:
+            (own.swiglu_small if run.few else ops.swiglu)(x, self.gate, self.up, y=inner)
+        return self.down.in_parts(run, inner), None
 
 
 class Experts:
     def __init__(self, load: Loader, config: Config) -> None:
-        self.config, self.router = config, load.matrix("gate")
-        self.gate, self.up, self.down = (load.matrix(f"experts.{part}_proj") for part in ("gate", "up", "down"))
+        self.config, self.router, self.down = config, load.matrix("gate"), load.matrix("experts.down_proj")
+        groups = itertools.groupby(("experts.gate_proj", "experts.up_proj"), load.format)
+        self.gate_and_up = [load.matrix(*names) for _, names in groups]
 
     def __call__(self, run: Run, x: Array) -> Output:
-        config, top = self.config, self.config.experts_used
+        config, top, end = self.config, self.config.experts_used, 0
         # A router has too few columns to fill a device with the other order, at any number of rows.
         scores = own.logits_small(x, self.router, y=run.buffer("scores", config.experts, dtype="f32"))
         expert, share = run.buffer("expert", top, dtype="i32"), run.buffer("share", top, dtype="f32")
-        ops.route(scores, top, expert=expert, weight=share)
-        if not config.renormalise:
-            own.shares_of_all(scores, expert, share=share)
-        inner = own.expert_swiglu(x, self.gate, self.up, expert, y=run.buffer("inner", top, config.expert_inner))
+        own.choose_experts(scores, expert, share)
+        both = run.buffer("gate_and_up", top, 2 * config.expert_inner)
+        for matrix in self.gate_and_up:
+            ops.expert_linear(x[:, None], matrix, expert, y=both[:, :, end : (end := end + matrix.shape[1])])
+        inner = own.silu_gate(both.reshape(len(x), top, 2, -1), y=run.buffer("inner", top, config.expert_inner))
         return ops.expert_linear(inner, self.down, expert, y=run.buffer("parts", top, config.width)), share

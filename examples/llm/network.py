@@ -21,6 +21,12 @@ ORDERS = ("few", "many", "mixed")
 FEW_ROWS = 8
 
 
+def usual_order(device: deg.Device, dtype: str) -> str:
+    """With matrix units, the order for many rows is about as quick for one."""
+    has_units = device.name == "triton" or any(one.dtype == dtype for one in device.target.matrices)
+    return "many" if has_units and dtype != "f32" and not device.software else "few"
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
@@ -47,7 +53,7 @@ class Room:
     def nbytes(self, config: Config, dtype: str) -> int:
         """The activations' part is an estimate."""
         caches = [one for layer in range(config.layers) for one in self.caches(config, dtype, layer)]
-        token = 12 * config.width + config.inner + config.experts_used * (config.expert_inner + config.width)
+        token = 24 * config.width + 3 * config.inner + config.experts_used * (3 * config.expert_inner + config.width)
         tables = self.rows * (config.vocabulary + pages_for(self.context)) + self.context * config.rotated
         arrays = [*caches, ((self.chunk, token), dtype), ((tables,), "f32")]
         return sum(math.prod(shape) * BYTES[kind] for shape, kind in arrays)
@@ -89,11 +95,11 @@ class Memory:
 
 class Network:
     def __init__(
-        self, device: deg.Device, config: Config, weights: Weights, dtype: str, order: str = "few",
+        self, device: deg.Device, config: Config, weights: Weights, dtype: str, order: str | None = None,
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:  # fmt: skip
         """`progress` hears of the bytes of each weight as it is read."""
-        self.device, self.config, self.dtype, self.order = device, config, dtype, order
+        self.device, self.config, self.dtype, self.order = device, config, dtype, order or usual_order(device, dtype)
         if self.order not in ORDERS or dtype not in BYTES:
             raise ValueError(f"the order should be one of {', '.join(ORDERS)}, and the type one of {', '.join(BYTES)}")
         self.nbytes = check_weights(config, weights, dtype)
@@ -124,7 +130,8 @@ class Network:
         for mixer, mlp, caches in zip(self.mixers, self.mlps, memory.caches, strict=True):
             for block, held in ((mixer, caches), (mlp, [])):
                 parts, shares = block(run, x, *held)
-                own.add_and_norm(parts, residual, next(norms), shares, eps=eps, y=x)
+                rescale = shares is not None and self.config.renormalise
+                own.add_and_norm(parts, residual, next(norms), shares, eps=eps, rescale=rescale, y=x)
         return x
 
     def logits(self, x: Array, into: Array | None = None) -> Array:

@@ -11,7 +11,7 @@ from network import PAGE, Memory, Network, Room, pages_for
 
 from deg import ops
 
-BURST = 8
+BURST = 16
 """The most decode steps that the device takes before the host looks at their tokens."""
 PADDING = -(2**20)
 """A position that stays negative through a burst."""

@@ -103,14 +103,17 @@ class Loader:
     def format(self, name: str) -> str:
         return format_of(self.weights[f"{self.prefix}{name}.weight"])
 
+    def rows(self, name: str) -> int:
+        return self.weights[f"{self.prefix}{name}.weight"].shape[0]
+
     def read(self, name: str) -> np.ndarray:
         data = np.asarray(self.weights[self.prefix + name])
         self.progress(data.nbytes if format_of(self.weights[self.prefix + name]) else data.size * BYTES[self.dtype])
         return data
 
     def bias(self, name: str) -> np.ndarray:
-        rows = self.weights[f"{self.prefix}{name}.weight"].shape[0]
-        return self.read(f"{name}.bias").astype(np.float32) if self.has(f"{name}.bias") else np.zeros(rows, np.float32)
+        data = self.read(f"{name}.bias") if self.has(f"{name}.bias") else np.zeros(self.rows(name))
+        return data.astype(np.float32)
 
     def norm(self, *names: str, offset: bool = False) -> deg.Array:
         """Qwen3.5 stores most of its norms' weights as an offset from one."""
@@ -118,11 +121,11 @@ class Loader:
         return self.device.array(data + offset)
 
     def matrix(self, *names: str) -> Matrix:
-        """The rows of these weights, which have one format, one after another."""
+        """The rows of these weights, which have one format, one after another. Each expert's stay together."""
         data, *others = [self.read(f"{name}.weight") for name in names]
         format = self.format(names[0])
         if others:
-            data = np.concatenate([data, *others], dtype=np.uint8 if format else np.float32)
+            data = np.concatenate([data, *others], axis=-2, dtype=np.uint8 if format else np.float32)
         matrix: Matrix
         if not format:
             matrix = self.device.array(data, self.dtype)

@@ -51,6 +51,13 @@ def test_a_gguf_file_scores_as_in_transformers(small, kind):
     assert_close(load("reference", as_gguf(folder)).score(TEXT[:40]), logprobs_of(theirs, TEXT[:40]))
 
 
+@pytest.mark.parametrize("kind", ["llama with biases", "qwen3moe"])
+def test_a_product_in_parts_scores_as_in_transformers(small, kind, monkeypatch):
+    monkeypatch.setattr("layers.parts_for", lambda columns, depth: 4)
+    folder, theirs = small(kind)
+    assert_close(load("reference", folder, order="many").score(TEXT[:9]), logprobs_of(theirs, TEXT[:9]))
+
+
 def test_experts_may_be_stored_together(small, tmp_path):
     theirs = small("qwen3moe")[1]
     theirs.save_pretrained(tmp_path, save_original_format=False)

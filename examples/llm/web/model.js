@@ -40,7 +40,8 @@ export class Model {
     for (let number = 0; number < config.layers; number++) {
       const at = (name) => `blk.${number}.${name}`;
       const sparse = weights.has(at("ffn_gate_inp.weight"));
-      const mlp = (part) => weights.matrix(at(`ffn_${part}${sparse ? "_exps" : ""}`));
+      const [gate, up, down] = ["gate", "up", "down"].map((part) => at(`ffn_${part}${sparse ? "_exps" : ""}`));
+      const joined = sparse || weights.isPacked(gate);
       const headNorms = weights.has(at("attn_q_norm.weight")) ? await weights.norm(at("attn_q_norm"), at("attn_k_norm")) : undefined;
       model.norms.push(await weights.norm(at("attn_norm")), await weights.norm(at("ffn_norm")));
       model.layers.push({
@@ -48,9 +49,9 @@ export class Model {
         headNorms: headNorms?.reshape([2, -1]),
         output: await weights.linear(at("attn_output")),
         router: sparse && (await weights.matrix(at("ffn_gate_inp"))),
-        gate: await mlp("gate"),
-        up: await mlp("up"),
-        down: await mlp("down"),
+        joined: joined && (await weights.linear(gate, up)),
+        fused: !joined && [await weights.matrix(gate), await weights.matrix(up)],
+        down: await weights.matrix(down),
       });
     }
     model.norms.push(await weights.norm("output_norm"));
@@ -137,27 +138,36 @@ export class Model {
     const [rows] = token.shape;
     const x = deg.zeros([rows, width], this.dtype);
     const [residual] = ops.embed(this.table, token, norms[0], { eps, y: x });
-    const add = (parts, w, share) => void ops.add_and_norm(parts.reshape([rows, -1, width]), residual, w, { share, eps, y: x });
-    for (const [number, { qkv, headNorms: w, output, router, gate, up, down }] of this.layers.entries()) {
+    const add = (parts, w, share) => void ops.add_and_norm(parts.reshape([rows, -1, width]), residual, w, { share, eps, rescale: !!share, y: x });
+    for (const [number, { qkv, headNorms: w, output, router, joined, fused, down }] of this.layers.entries()) {
       deg.scope(() => {
-        const [cache, heads] = [caches[number], this.#linear(x, qkv).reshape([rows, -1, headSize])];
+        const [cache, heads] = [caches[number], this.#linear(x, qkv).reshape([rows, 1, -1, headSize])];
         const q = ops.rotate_and_cache(heads, turns, cache, table, seq, pos, { w, eps: w ? eps : 0 });
         const o = ops.ragged_attention(q, cache.slice(0), cache.slice(1), table, seq, pos);
         add(this.#linear(o.reshape([rows, -1]), output), norms[2 * number + 1]);
-        if (!router) return add(ops.linear_small(ops.swiglu_small(x, gate, up), down), norms[2 * number + 2]);
-        const [expert, share] = ops.route(ops.logits_small(x, router), { top: expertsUsed });
-        add(ops.expert_linear(ops.expert_swiglu(x, gate, up, expert), down, expert), norms[2 * number + 2], share);
+        if (!router) {
+          const inner = fused ? ops.swiglu_small(x, ...fused) : ops.silu_gate(this.#linear(x, joined).reshape([rows, 2, -1]));
+          return add(ops.linear_small(inner, down), norms[2 * number + 2]);
+        }
+        const [expert, share] = ["i32", "f32"].map((dtype) => deg.zeros([rows, expertsUsed], dtype));
+        ops.choose_experts(ops.logits_small(x, router), expert, share);
+        const both = this.#sideBySide([rows, expertsUsed], joined, (y, w) => ops.expert_linear(x.reshape([rows, 1, -1]), w, expert, { y }));
+        add(ops.expert_linear(ops.silu_gate(both.reshape([rows, expertsUsed, 2, -1])), down, expert), norms[2 * number + 2], share);
       });
     }
     return x;
   }
 
-  #linear(x, parts) {
-    const { deg } = this;
-    if (parts.length === 1) return deg.ops.linear_small(x, parts[0][0], { bias: parts[0][1] });
-    const y = deg.zeros([x.shape[0], parts.reduce((columns, [w]) => columns + w.shape[0], 0)], this.dtype);
+  #linear(x, products) {
+    return this.#sideBySide([x.shape[0]], products, (y, w, bias) => this.deg.ops.linear_small(x, w, { bias, y }));
+  }
+
+  /** `multiply` fills the columns of each product, or makes the result if there is only one. */
+  #sideBySide(rows, products, multiply) {
+    if (products.length === 1) return multiply(undefined, ...products[0]);
+    const y = this.deg.zeros([...rows, products.reduce((columns, [w]) => columns + w.shape.at(-2), 0)], this.dtype);
     let first = 0;
-    for (const [w, bias] of parts) deg.ops.linear_small(x, w, { bias, y: y.slice(null, [first, (first += w.shape[0])]) });
+    for (const [w, bias] of products) multiply(y.slice(...rows.map(() => null), [first, (first += w.shape.at(-2))]), w, bias);
     return y;
   }
 }

@@ -18,18 +18,23 @@ export class Weights {
 
   has = (name) => this.tensors.has(name);
 
-  /** The rows of these tensors, which have one format, one after another. Floats become `dtype`. */
+  /** The rows of these tensors, which have one format, one after another for each expert. Floats become `dtype`. */
   async upload(names, dtype = this.dtype) {
     const parts = names.map((name) => this.#find(name));
     const { format, shape: first } = parts[0];
-    const shape = first.with(0, parts.reduce((rows, part) => rows + part.shape[0], 0));
-    const buffer = await new Blob(parts.map((part) => part.blob)).arrayBuffer();
+    const [axis, experts] = first.length === 3 ? [1, first[0]] : [0, 1];
+    const shape = first.with(axis, parts.reduce((rows, part) => rows + part.shape[axis], 0));
+    const piece = ({ blob }, expert) => blob.slice((blob.size / experts) * expert, (blob.size / experts) * (expert + 1));
+    const pieces = Array.from({ length: experts }, (_, expert) => parts.map((part) => piece(part, expert)));
+    const buffer = await new Blob(pieces.flat()).arrayBuffer();
     const data = format === dtype || !FLOATS[format] ? buffer : FLOATS[format](buffer);
     this.owned.push(FLOATS[format] ? this.deg.tensor(data, shape, dtype) : this.deg.packed(data, shape, format));
     await this.deg.synchronize();
     this.progress(buffer.byteLength);
     return this.owned.at(-1);
   }
+
+  isPacked = (name) => !FLOATS[this.#find(`${name}.weight`).format];
 
   matrix = (name) => this.upload([`${name}.weight`]);
 

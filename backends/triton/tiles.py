@@ -101,7 +101,8 @@ class TritonTiles(ProductTiles):
                 )
             threads = 256 if rows > 64 and max(sum(depths), columns) > 64 else 128
             registers = 255 if rows < 64 and shape.gathers and columns >= 128 else None
-            options = dataclasses.replace(_ALONE, has_roles=rows >= 64, most_registers=registers)
+            roles = rows >= 64 or (not shape.gathers and columns == 128)  # few rows gain 1%, and lose 20% on pages
+            options = dataclasses.replace(_ALONE, has_roles=roles, most_registers=registers)
             tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=options)
             return dataclasses.replace(tile, scarce_registers=rows >= 64)
 

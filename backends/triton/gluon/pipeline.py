@@ -28,8 +28,6 @@ from deg.compiler.ir.algebra import Rewriter, all_of
 from deg.compiler.ir.expr import Expr, const, node, walk
 from deg.compiler.ir.tile import Body, Dot, For, If, Instruction, Kernel, Let, Prefetch, expressions, flatten, targets
 
-MOST_HELD = 176  # registers of a thread for matrices, of the 232 that it has
-
 
 def is_over_keys(one: Instruction) -> bool:
     return isinstance(one, For) and one.stepping.prefetch is Prefetch.OPERANDS
@@ -58,13 +56,13 @@ class Pipeline:
     def registers_for(self, matrices: Iterable[Expr]) -> int:
         return sum(map(bytes_of, matrices)) // (8 * size_of(self.values.target.attr.axes[0]))
 
-    def emit(self, code: Mover, staged: dict[Expr, Expr], slots: int) -> None:
+    def emit(self, code: Mover, staged: dict[Expr, Expr], slots: int, spare: int) -> None:
         if not all(one.left in staged for one in self.scores):
             raise Unsuited
         rings = {one: code.ring(one, slots) for one in self.sources}
         with code.block(Roles()):
             with code.block(Role("compute")):
-                self.compute(code, _Steps(code, rings, slots), staged)
+                self.compute(code, _Steps(code, rings, slots), staged, spare)
             with code.block(Role("feed")), code.other_warps():
                 aligned = all_of(test for one in self.sources.values() for test, _ in filter(None, [as_vectors(one)]))
                 for test in aligned, ~aligned:
@@ -92,12 +90,12 @@ class Pipeline:
             fill(self.values.right)
         steps.signal("drain")
 
-    def compute(self, code: Mover, steps: "_Steps", staged: dict[Expr, Expr]) -> None:
+    def compute(self, code: Mover, steps: "_Steps", staged: dict[Expr, Expr], spare: int) -> None:
         total, scores = self.values.target, tuple(one.target for one in self.scores)
         for score in scores:
             code.add(Let(score, const(0.0)))
         code.add(Settle())
-        queries = self.queries(code, staged)
+        queries = self.queries(code, staged, spare)
 
         def start(*behind: Dot) -> None:
             steps.signal("await")
@@ -129,9 +127,9 @@ class Pipeline:
                 code.add(Finish((total, weights)))
         steps.signal("release")
 
-    def queries(self, code: Mover, staged: dict[Expr, Expr]) -> dict[Dot, Expr]:
-        """In registers if they fit, which halves what a product of scores reads from shared memory."""
-        if self.registers + self.registers_for(one.left for one in self.scores) <= MOST_HELD:
+    def queries(self, code: Mover, staged: dict[Expr, Expr], spare: int) -> dict[Dot, Expr]:
+        """In registers if so many are spare, which halves what a product of scores reads from shared memory."""
+        if self.registers_for(one.left for one in self.scores) <= spare:
             return {one: code.held(staged[one.left], one) for one in self.scores}
         # Addresses that never change would be held in registers, sixteen of them.
         return {one: slot_of(staged[one.left].args[0], node("opaque", "i32", (const(0),))) for one in self.scores}

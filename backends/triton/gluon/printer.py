@@ -23,6 +23,7 @@ from deg.backends.triton.gluon.instructions import (
     Unsuited,
 )
 from deg.backends.triton.gluon.moves import size_of
+from deg.backends.triton.gluon.pipeline import is_over_keys
 from deg.backends.triton.gluon.roles import assign_roles
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.printer import TYPES, Axes, TritonListing, Twin
@@ -74,10 +75,11 @@ class GluonListing(TritonListing):
         return super().expanded(value, axes)
 
     def reduce(self, one: tile.Reduce) -> str:
-        code, axes = super().reduce(one), one.target.attr.axes
-        if axes:
-            return f"gl.convert_layout({code}, {self.layout(axes)})"
-        return f"deg_uniform({code})" if one.target.dtype == "i32" else code
+        if axes := one.target.attr.axes:
+            return f"gl.convert_layout({super().reduce(one)}, {self.layout(axes)})"
+        if one.target.dtype != "i32":
+            return super().reduce(one)
+        return f"deg_uniform(tl.{one.reducer}(deg_in_each_warp({self.filled(one.value, (one.axis,)).code}), 0))"
 
     def expression(self, value: Expr) -> Text:
         if value.op == "slot":
@@ -170,6 +172,12 @@ class GluonListing(TritonListing):
                 line = Line("roles", ", ".join(results), [self.outlined(compute, results), self.outlined(feed, [])])
                 for value in changed:
                     self.forget(value)
+                return line
+            case tile.While() | tile.For() if not is_over_keys(one) and any(map(is_over_keys, flatten(one.body))):
+                # What LLVM hoists this far is spilled.
+                line, option = super().instruction(one), "disable_licm=True"
+                is_while = isinstance(one, tile.While)
+                line.args = [f"tl.condition({line.args[0]}, {option})"] if is_while else [*line.args, option]
                 return line
         return super().instruction(one)
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from deg.backends.triton.gluon.instructions import MATRIX_ROWS, Fill, Finish, Ring, Settle, Start, Unsuited
 from deg.backends.triton.gluon.moves import Mover, bytes_of, new_ring, slot_of
-from deg.backends.triton.gluon.pipeline import MOST_HELD, is_over_keys, pipeline_of
+from deg.backends.triton.gluon.pipeline import is_over_keys, pipeline_of
 from deg.compiler.ir.algebra import Rewriter
 from deg.compiler.ir.expr import Expr, const, walk
 from deg.compiler.ir.tile import (
@@ -24,6 +24,7 @@ from deg.compiler.ir.tile import (
     targets,
 )
 
+_MOST_HELD = 176  # registers of a thread for matrices, of the 232 that it has
 _MOST_SLOTS = 4  # each takes three of a workgroup's sixteen barriers
 _RESERVED = 1024  # bytes of shared memory: the driver's for each workgroup, and as many for Triton
 _PLAIN_ONLY = ("lookup", "decoded", "spread", "tma")
@@ -45,17 +46,18 @@ def assign_roles(kernel: Kernel, shared_bytes: int) -> tuple[Kernel, int]:
 
     def slots(resident: int, idle: list[Expr]) -> int:
         room = (shared_bytes + _RESERVED) // resident - 2 * _RESERVED - queries - sum(map(bytes_of, idle))
-        return min(room // step, _MOST_SLOTS)
+        # A kernel of several segments spills some of its rows' ranges, so it leaves the core a larger cache.
+        return min(room // step, _MOST_SLOTS - (len(loops) > 1))
 
     # One group of warps leaves half the core to another workgroup, if it can.
     resident = 2 if threads == 128 and slots(2, []) >= 2 else 1
     idle = _idle_totals(kernel, loops)
     parked = idle if slots(resident, idle) >= 3 else []
-    registers = max(one.registers + one.registers_for({*idle} - {*parked}) for one in pipelines)
-    if slots(resident, parked) < 2 or registers > MOST_HELD:
+    spare = _MOST_HELD - max(one.registers + one.registers_for({*idle} - {*parked}) for one in pipelines)
+    if slots(resident, parked) < 2 or spare < 0 or (idle and rows < MATRIX_ROWS):
         raise Unsuited
     kernel = _parked(kernel, parked)
-    code = _Roles(kernel.labels, slots(resident, parked))
+    code = _Roles(kernel.labels, slots(resident, parked), spare)
     code.take(kernel.body, {})
     return dataclasses.replace(kernel, body=tuple(code.blocks[0]), labels=code.labels, threads=threads), resident
 
@@ -81,9 +83,9 @@ def _parked(kernel: Kernel, idle: list[Expr]) -> Kernel:
 
 
 class _Roles(Mover):
-    def __init__(self, labels: dict[Expr, str], slots: int) -> None:
+    def __init__(self, labels: dict[Expr, str], slots: int, spare: int) -> None:
         super().__init__(labels)
-        self.slots = slots
+        self.slots, self.spare = slots, spare
 
     def take(self, body: Body, outer: dict[Expr, Expr]) -> None:
         """`outer` has the slot of each operand that was staged."""
@@ -107,7 +109,7 @@ class _Roles(Mover):
             case Write():
                 self.write(one)
             case For() if is_over_keys(one) or any(map(is_over_keys, one.body)):
-                pipeline_of(one).emit(self, staged, self.slots)
+                pipeline_of(one).emit(self, staged, self.slots, self.spare)
             case Block():
                 with self.block(one):
                     self.take(one.body, staged)

@@ -85,7 +85,8 @@ def test_roles_change_no_bit(name, values, monkeypatch):
     kernel = getattr(load_text(SPECS), name)
     values = {key: _Bare(one) if isinstance(one, str) else one for key, one in values.items()}
     # A bias with rows of 1,091 cannot be copied in vectors.
-    trials = [trial_of(kernel, B=2, H=4, L=150, N=keys, **values) for keys in (1091, 1096, 8)]
+    sizes = (150, 1091), (150, 1096), (150, 8), (3, 1096)
+    trials = [trial_of(kernel, B=2, H=4, L=rows, N=keys, **values) for rows, keys in sizes]
     devices = ["triton", adjusted("triton", cores=1)]  # a workgroup for each chunk, and chunks in turn
     results = [[assert_passes(trial, device) for trial in trials] for device in devices]
     monkeypatch.setattr(lower, "gluon_twin", lambda *_: None)

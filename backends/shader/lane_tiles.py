@@ -17,17 +17,12 @@ _WIDEST = 128  # of a head, in one piece
 _KEYS = 64  # of attention, for fragments of 16
 
 # By the most rows that each serves: (rows, columns, depth, subgroups), for fragments of 16.
-_DENSE = {
-    8: (8, 32, 256, 2),
-    16: (16, 64, 128, 4),
-    64: (64, 64, 128, 4),
-    256: (64, 128, 64, 4),
-    None: (128, 128, 64, 4),
-}
-_NARROW = {128: (32, 64, 128, 4), 256: (64, 64, 128, 4), 512: (64, 128, 64, 4), None: _DENSE[None]}
+_SQUARE, _LARGEST = (128, 128, 64, 4), (128, 256, 64, 8)
+_DENSE = {8: (8, 32, 256, 2), 16: (16, 64, 128, 4), 64: (64, 64, 128, 4), 256: (64, 128, 64, 4), None: _LARGEST}
+_NARROW = {128: (32, 64, 128, 4), 256: (64, 64, 128, 4), 512: (64, 128, 64, 4), None: _LARGEST}
 _PACKED = {16: (16, 64, 256, 4), 32: (32, 64, 256, 4), 128: (64, 64, 128, 4), None: (64, 256, 128, 8)}
 _NARROW_PACKED = _PACKED | {None: (64, 128, 128, 8)}
-_GROUPED = {8: _DENSE[8], 16: (16, 32, 256, 2), 64: (64, 64, 128, 4), None: _DENSE[None]}
+_GROUPED = {8: _DENSE[8], 16: (16, 32, 256, 2), 64: (64, 64, 128, 4), None: _SQUARE}
 _GROUPED_PACKED = {16: _PACKED[16], 64: (32, 128, 128, 4), None: (64, 128, 128, 4)}
 _SOFTWARE = {8: (16, 16, 64, 1), None: (32, 32, 64, 2)}  # Mesa's driver for CPUs takes minutes to compile a large tile
 
@@ -38,6 +33,7 @@ _DIRECT_NARROW_PACKED = _DIRECT_PACKED | {64: (32, 32, 128, 1)}
 _DIRECT_SOFTWARE = {8: _SOFTWARE[8]}
 
 _NARROW_COLUMNS = 64  # for each core
+_WIDE_TILES = 8  # across a matrix; with fewer, the largest tile leaves cores idle
 _MOST_TOTALS = 128  # in a thread's registers
 _LEAST_STRAND = 128  # terms
 
@@ -77,6 +73,7 @@ class LaneTiles:
             direct, shelved = (_DIRECT_NARROW_PACKED, _NARROW_PACKED) if narrow else (_DIRECT_PACKED, _PACKED)
         else:
             direct, shelved = (_DIRECT, _NARROW) if narrow else ({}, _DENSE)
+            shelved = shelved | {None: _SQUARE} if (shape.columns or 0) < _WIDE_TILES * _LARGEST[1] else shelved
         strands, covered = self.strands(shape, 8 if narrow and not shape.grouped else 4), max(direct, default=0)
         chosen = {
             most: self.rules.choose(f"{shape.key(most)}, in lanes", tile, shelved.values())
@@ -94,7 +91,8 @@ class LaneTiles:
     def direct(self, shape: ContractShape, most: int | None, numbers: Numbers, strands: Strands | None) -> ContractTile:
         """Each subgroup loads both its operands, and strands lie side by side."""
         tile, way = self.product(shape, most, numbers, strands), InLanes(self.narrow, direct=True)
-        options = ShaderOptions(way, rereads=True, rolled=not shape.packed, hoists=shape.grouped)
+        rolled = not shape.packed or tile.rows.size > self.narrow.shape.n
+        options = ShaderOptions(way, rereads=True, rolled=rolled, hoists=shape.grouped)
         if strands:
             axis = Axis("strand", strands.count, -1, strands.count, 1, log2(tile.threads))
             strands = dataclasses.replace(strands, axis=axis)

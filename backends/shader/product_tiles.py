@@ -29,7 +29,6 @@ _GROUP_TILES = {8: (8, 32, 128, 128), 32: (32, 64, 32, 128), 64: (64, 64, 32, 25
 
 # With strands side by side: (rows, a thread's columns, threads along the columns, whether those are neighbours).
 _STRANDED = {1: (1, 2, 4, 0), 4: (4, 4, 4, 0), 32: (8, 4, 4, 0)}
-_NARROW_STRANDED = _STRANDED | {128: (8, 8, 4, 0)}
 _PACKED_STRANDED = {1: (1, 2, 2, 1), 4: (4, 4, 4, 1), 32: (8, 4, 4, 1)}
 _SMALL_STRANDED = {8: (4, 2, 4, 0)}
 _STRAND_BYTES = 32  # of a run
@@ -136,6 +135,8 @@ class ProductTiles(Rules):
 
     def strands(self, shape: ContractShape) -> Strands | None:
         """Without them, a few rows would keep only a thread for each column busy."""
+        if self.large and not (shape.packed or shape.grouped):
+            return None  # a second total costs the largest tile a tenth of its speed
         run, depth = _PACKED_RUN if shape.packed else _STRAND_BYTES // DTYPES[shape.dtype].size, shape.depth or 0
         most = 32 if shape.packed and not shape.grouped and is_narrow(shape, self.target) else 16
         count = min(most, power_of_two_in(depth // run), 1 << log2(max(depth // _LEAST_STRAND, 1)))
@@ -163,8 +164,7 @@ class ProductTiles(Rules):
     def side_by_side_tiles(self, shape: ContractShape) -> Mapping[int, Numbers]:
         if not self.large:
             return _SMALL_STRANDED
-        wider = is_narrow(shape, self.target) and not shape.grouped
-        return _PACKED_STRANDED if shape.packed else _NARROW_STRANDED if wider else _STRANDED
+        return _PACKED_STRANDED if shape.packed else _STRANDED
 
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         if shape.packed:

@@ -38,6 +38,8 @@ class Run:
     turns: Array
     few: bool
     """Whether products sum in the order that suits few rows."""
+    fuses: bool
+    """Whether a quantised SwiGLU is one call."""
     buffer: Callable[..., Array]
     """Gives a row for each token, by a name and a shape. All layers share these, so a recording holds one of each."""
 
@@ -142,7 +144,10 @@ class Mlp:
 
     def __call__(self, run: Run, x: Array) -> Output:
         inner = run.buffer("inner", self.inner)
-        if self.joined:
+        if self.joined and run.fuses and len(self.joined.products) == 1:
+            [(matrix, _)] = self.joined.products
+            own.swiglu_rounded(x, matrix[: self.inner], matrix[self.inner :], y=inner)
+        elif self.joined:
             own.silu_gate(self.joined(run, x).reshape(len(x), 2, -1), y=inner)
         else:
             (own.swiglu_small if run.few else ops.swiglu)(x, self.gate, self.up, y=inner)

@@ -19,6 +19,7 @@ PAGE = 16
 ORDERS = ("few", "many", "mixed")
 """The count of rows that products order their sums for. `mixed` follows each step's, and so gives up the same bits."""
 FEW_ROWS = 8
+FUSED_ROWS = 16
 
 
 def usual_order(device: deg.Device, dtype: str) -> str:
@@ -124,7 +125,7 @@ class Network:
     def forward(self, memory: Memory, batch: Batch) -> Array:
         """Caches the batch's tokens, and gives what the LM head takes, for each."""
         rows, width, eps, norms = len(batch.token), self.config.width, self.config.eps, iter(self.norms)
-        run = Run(batch, memory.table, memory.turns, self._few(rows), partial(memory.buffer, rows))
+        run = Run(batch, memory.table, memory.turns, self._few(rows), self._fuses(rows), partial(memory.buffer, rows))
         residual, x = run.buffer("residual", width, dtype="f32"), run.buffer("x", width)
         own.embed(self.table, batch.token, next(norms), eps=eps, residual=residual, y=x)
         for mixer, mlp, caches in zip(self.mixers, self.mlps, memory.caches, strict=True):
@@ -139,3 +140,8 @@ class Network:
 
     def _few(self, rows: int) -> bool:
         return rows <= FEW_ROWS if self.order == "mixed" else self.order == "few"
+
+    def _fuses(self, rows: int) -> bool:
+        """On Hopper, Triton takes a sum's terms in order in any kernel, so fusing for a few rows changes no bit."""
+        on_hopper = self.device.name == "triton" and self.device.target.architecture == "sm_90"
+        return on_hopper and rows <= FUSED_ROWS and self.order != "few" and self.dtype != "f32"

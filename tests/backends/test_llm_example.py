@@ -58,6 +58,15 @@ def test_a_product_in_parts_scores_as_in_transformers(small, kind, monkeypatch):
     assert_close(load("reference", folder, order="many").score(TEXT[:9]), logprobs_of(theirs, TEXT[:9]))
 
 
+def test_a_fused_swiglu_has_the_bits_of_its_two_calls(small, tmp_path, monkeypatch):
+    formats = dict.fromkeys(("ffn_gate", "ffn_up"), "q8_0")
+    model = load("reference", quantised(as_gguf(small("llama")[0]), tmp_path / "q.gguf", formats), "f16", "many")
+    want = model.score(TEXT[:9])
+    monkeypatch.setattr(Model, "_fuses", lambda self, rows: True)
+    monkeypatch.delattr("layers.own.silu_gate")
+    assert model.score(TEXT[:9]).tobytes() == want.tobytes()
+
+
 def test_experts_may_be_stored_together(small, tmp_path):
     theirs = small("qwen3moe")[1]
     theirs.save_pretrained(tmp_path, save_original_format=False)

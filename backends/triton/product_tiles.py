@@ -162,16 +162,18 @@ class ProductTiles(Rules):
     def fewest(self, shape: ContractShape) -> tuple[int, ...]:
         """The counts of rows for which a warp decodes 16 columns by itself.
 
-        Each warp reads the left operand anew. Above one row that pays only if it saves a pass, or serves two sums.
+        Each warp reads the left operand anew. Above one row that pays only if it saves a pass.
         """
         if shape.is_part or not (shape.stored_left and shape.packed_bits):
             return ()
-        shared = not shape.grouped and (self.splits(shape) > 1 or shape.products > 1)
-        return _FEWEST_ROWS if shared else _FEWEST_ROWS[:1]
+        if not shape.intricate and shape.packed_bits <= 7:  # these have not measured faster so
+            return ()
+        saves_pass = self.splits(shape) > 1 and shape.products == 1 and not shape.grouped
+        return _FEWEST_ROWS if saves_pass else _FEWEST_ROWS[:1]
 
     def packed_tile(self, shape: ContractShape, most: int | None) -> Numbers:
         if most in _FEWEST_ROWS:
-            return most, 16, 512 if 5 < shape.packed_bits <= 7 else 256, 1, 3, LOADS
+            return most, 16, 512 if 6 < shape.packed_bits <= 7 else 256, 1, 3, LOADS
         rows = most or 2**16
         usable = {tile: rate for tile, rate in _PACKED.items() if tile[0] <= rows and (self.hopper or tile[0] == 16)}
         tile = self.quickest(shape, rows, usable)

@@ -12,6 +12,7 @@ from deg.compiler.schedules.parts.emit import Context
 from deg.compiler.schedules.parts.factors import (
     Product,
     is_direct,
+    is_intricate,
     operand_type,
     packed_bits,
     separate,
@@ -170,6 +171,7 @@ def shape_of(products: Sequence[Product], layout: Layout, domain: Domain, contex
         copies_known=bool(known),
         packed=0 if blocks else max(shared_span(one.right, one.bound) for one in products),
         packed_bits=max(packed_bits(one.right) for one in products),
+        intricate=any(is_intricate(one.right) for one in products),
         stored_left=all(is_direct(one.left) for one in products),
         plain_left=plain_left,
         along_terms=all(_runs_along_terms(one) for one in products),

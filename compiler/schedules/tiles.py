@@ -60,6 +60,8 @@ class ContractShape:
     """If the right operand's neighbouring terms share words: the depth at which each has a fixed place in its word."""
     packed_bits: float = 0
     """Of a value of such an operand, with its share of the scales."""
+    intricate: bool = False
+    """Whether such an operand's format has a table, or long blocks, and so takes more to decode."""
     stored_left: bool = False
     """As `direct`, of the left operand alone."""
     plain_left: bool = False

@@ -197,7 +197,7 @@ def list_fp8_instructions(gpu):
 
 def list_runs(gpu):
     trials = (
-        trial_of(deg.ops.linear_small, M=1, N=16, K=64, T="f16", W="q4_0"),
+        trial_of(deg.ops.linear_small, M=1, N=16, K=64, T="f16", W="q8_0"),
         trial_of(deg.ops.linear_small, M=1, N=16, K=64, T="bf16", W="iq4_nl"),
     )
     for plan in (plan_for(trial.program, GPUS[gpu][1]) for trial in trials):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 
 from deg.compiler.dtypes import DTYPES, FLOATS, FP8, HALVES
+from deg.compiler.formats.format import Format
 from deg.compiler.ir.algebra import convert
-from deg.compiler.ir.expr import Expr, const, static
+from deg.compiler.ir.expr import Expr, const, static, walk
 from deg.compiler.ir.program import loads_in
 
 SHORTEST = 9
@@ -140,10 +141,18 @@ def shared_span(operand: Expr, bound: Expr) -> int:
     return max(spans)
 
 
+def _formats_in(operand: Expr) -> list[Format]:
+    return [stored.packing.format for one in loads_in([operand]) if (stored := one.attr.stored) and stored.packing]
+
+
 def packed_bits(operand: Expr) -> float:
     """The bits that a value takes in the widest packed tensor that it reads. Else 0."""
-    formats = [stored.packing.format for one in loads_in([operand]) if (stored := one.attr.stored) and stored.packing]
-    return max((8 * one.block_bytes / one.values for one in formats), default=0)
+    return max((8 * one.block_bytes / one.values for one in _formats_in(operand)), default=0)
+
+
+def is_intricate(operand: Expr) -> bool:
+    """Whether it reads a format with a table, or with blocks long enough to have scales within them."""
+    return any(one.values > 32 or any(part.op == "lookup" for part in walk([one.body])) for one in _formats_in(operand))
 
 
 def is_direct(operand: Expr) -> bool:

@@ -101,7 +101,8 @@ class TritonTiles(ProductTiles):
                 )
             threads = 256 if rows > 64 and max(sum(depths), columns) > 64 else 128
             registers = 255 if rows < 64 and shape.gathers and columns >= 128 else None
-            roles = rows >= 64 or (not shape.gathers and columns == 128)  # few rows gain 1%, and lose 20% on pages
+            # Few rows gain 1% from roles, and lose 20% on pages.
+            roles = width <= 128 and (rows >= 64 or (not shape.gathers and columns == 128))
             options = dataclasses.replace(_ALONE, has_roles=roles, most_registers=registers)
             tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=options)
             return dataclasses.replace(tile, scarce_registers=rows >= 64)
@@ -111,12 +112,17 @@ class TritonTiles(ProductTiles):
         offered = [(count, stages) for count in (128, 64) for stages in (3, 2, 4) if fits(count, min(width, 128), 2)]
         # With 256 columns, the merged total is spilled between chunks. That costs less than taking the scores twice.
         count, stages = self.choose(shape.key("serial"), offered[0], offered)
-        serial = tile(count, stages, 256)
+        # Beside a seam's registers, though, ptxas would also run every matrix instruction alone.
+        serial = tile(count, stages, 128 if shape.seams else 256)
         (stages,) = self.choose(shape.key("parallel"), (3,), [(2,), (4,)])
         many = tile(64, stages, 256)
         # Triton orders the terms of a computed operand to suit the instruction, and 16 rows use another.
         few = ((16, tile(16, stages, 512)),) if shape.direct else ()
-        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12, _ALONE)
+        crowded = None
+        if few and not shape.gathers and width == sum(depths) == 128:  # a core holds two of `few`, and four of these
+            options = dataclasses.replace(_ALONE, most_registers=128)
+            crowded = 2 * self.target.cores, dataclasses.replace(tile(16, 2), scarce_registers=True, options=options)
+        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12, _ALONE, crowded)
 
     def attend_in_few_registers(self, shape: AttendShape) -> AttendTiles:
         """Eight warps share the accumulators, and the queries are read in pieces, so that nothing is spilled."""

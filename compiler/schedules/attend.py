@@ -46,7 +46,8 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
         any(one.key in inner.free for load in loads_in([one.value]) for inner in loads_in(load.args)) for one in ranged
     )
     direct = all(map(is_direct, operands))
-    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct))
+    seams = any(one.before for one in ranged)
+    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct, seams))
     forms = Forms(context, attention, stores, tiles, dtype)
     if tokens := tokens_of(attention):
         return attend_listed.schedule(forms, tokens)
@@ -75,7 +76,12 @@ def _parallel(forms: Forms, partials: Partials) -> list[Step]:
     if resumes and keys is not None:
         # A few last keys, such as a fork's own, need neither slots nor a pass of their own to merge them.
         few = const(True) if most is None else _sharing(forms.attention, last) <= most
-        ending.append((few & (keys <= forms.tiles.split), [forms.resume(tile, last, partials)]))
+        few, resume = few & (keys <= forms.tiles.split), forms.resume(tile, last, partials)
+        if forms.tiles.crowded:  # a second wave of such workgroups costs more than that pass
+            limit, small = forms.tiles.crowded
+            apart = [forms.parallel(small, last, partials, last.own), forms.merge(partials)]
+            ending.append((few & (resume.groups > limit) & (partials.first[last] > 0), apart))
+        ending.append((few, [resume]))
     rest = [*_chunks(forms, partials, [last] * resumes), forms.merge(partials)]
     steps += first_of([*ending, (const(True), rest)])
     if guessed := {one: forms.room(one) for one in ranged if not forms.is_proved(one)}:

@@ -165,6 +165,8 @@ class AttendShape:
     """Whether in every segment a key's address is itself read from a tensor, as with pages."""
     direct: bool = True
     """As for a product."""
+    seams: bool = False
+    """Whether some segment continues another."""
 
     def key(self, form: str) -> str:
         sizes = f"{'+'.join(map(str, self.depths))} x {self.width}"
@@ -202,9 +204,11 @@ class AttendTiles:
     merged_at_once: int = 1
     """The chunks whose loads are in flight together as they are merged."""
     merge_options: Options = field(default_factory=Options)
+    crowded: tuple[int, AttendTile] | None = None
+    """For a few last keys in more than so many workgroups: like the first parallel tile, but a core holds more."""
 
     def __post_init__(self) -> None:
-        tiles = [self.serial, *(tile for _, tile in self.parallel)]
+        tiles = [self.serial, *(tile for _, tile in self.parallel), *(self.crowded or ())[1:]]
         folds = {(one.keys.size, one.keys.threads, one.round_weights, one.deferred_mass, one.chains) for one in tiles}
         assert len(folds) == 1, "the number of rows picks among these tiles, so they must have one fold"
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from calls import adjusted, assert_passes, assert_same_bits, trial_of
-from support import HOPPER, ROOT, load_text
+from support import HOPPER, ROOT, library, load_text
 
 import deg
 from deg.backends.code import plan_for, triton_for
@@ -68,6 +68,13 @@ def test_a_users_spec_gets_roles(name, values):
 
 def test_keys_that_cannot_be_copied_stay_in_plain_triton():
     assert "gluon" not in triton_for(*largest_kernel("computed_keys", dict(D=64, T="f16"))).source
+
+
+@pytest.mark.parametrize(("forks", "dispatches"), [(16, 2), (64, 3)])
+def test_many_forks_take_their_own_keys_in_one_wave(forks, dispatches):
+    spec, sizes = library()["fork_attention"], {"HQ": 32, "HK": 8, "D": 128}
+    plan = plan_for(elaborate(spec, Variant(tuple(sizes.items()), (("T", "bf16"),))), HOPPER)
+    assert len(plan.launches(sizes | dict(B=forks, L=1, P=5000, CAP=200, scale=1.0, window=0))) == dispatches
 
 
 def test_users_specs_compile(tmp_path):

@@ -54,6 +54,7 @@ def code_without_names(spec, target):
         else:
             text = ast.unparse(ast.parse(triton_for(kernel, plan).source))
             text = re.sub(r'(?s)""".*?"""', "", text)
+            text = re.sub(r"_[0-9a-f]{8}\b", "", text)  # a function in Gluon is named by a digest of its text
         text = re.sub(r"\w+?_data|" + kernel.name, "_", text)
         texts.append(re.sub(r"(?<!\w)(?<!tl\.)[^\W\d]\w*+(?!\()", "_", text).split())
     return texts

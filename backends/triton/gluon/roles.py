@@ -43,21 +43,19 @@ def assign_roles(kernel: Kernel, shared_bytes: int) -> tuple[Kernel, int]:
     pipelines = [pipeline_of(one) for one in loops]
     step = max(one.step_bytes for one in pipelines)
     queries = max(sum(bytes_of(dot.left) for dot in one.scores) for one in pipelines)
+    resident = 2 if threads == 128 else 1  # one group of warps leaves half the core to another workgroup
 
-    def slots(resident: int, idle: list[Expr]) -> int:
+    def slots(idle: list[Expr]) -> int:
         room = (shared_bytes + _RESERVED) // resident - 2 * _RESERVED - queries - sum(map(bytes_of, idle))
-        # A kernel of several segments spills some of its rows' ranges, so it leaves the core a larger cache.
-        return min(room // step, _MOST_SLOTS - (len(loops) > 1))
+        return min(room // step, _MOST_SLOTS)
 
-    # One group of warps leaves half the core to another workgroup, if it can.
-    resident = 2 if threads == 128 and slots(2, []) >= 2 else 1
     idle = _idle_totals(kernel, loops)
-    parked = idle if slots(resident, idle) >= 3 else []
+    parked = idle if slots(idle) >= 3 else []
     spare = _MOST_HELD - max(one.registers + one.registers_for({*idle} - {*parked}) for one in pipelines)
-    if slots(resident, parked) < 2 or spare < 0 or (idle and rows < MATRIX_ROWS):
+    if slots(parked) < 2 or spare < 0 or (idle and rows < MATRIX_ROWS):
         raise Unsuited
     kernel = _parked(kernel, parked)
-    code = _Roles(kernel.labels, slots(resident, parked), spare)
+    code = _Roles(kernel.labels, slots(parked), spare)
     code.take(kernel.body, {})
     return dataclasses.replace(kernel, body=tuple(code.blocks[0]), labels=code.labels, threads=threads), resident
 

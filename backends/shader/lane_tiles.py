@@ -19,10 +19,11 @@ _KEYS = 64  # of attention, for fragments of 16
 # By the most rows that each serves: (rows, columns, depth, subgroups), for fragments of 16.
 _SQUARE, _LARGEST = (128, 128, 64, 4), (128, 256, 64, 8)
 _DENSE = {8: (8, 32, 256, 2), 16: (16, 64, 128, 4), 64: (64, 64, 128, 4), 256: (64, 128, 64, 4), None: _LARGEST}
+_FEW = {8: _DENSE[8], 16: (16, 32, 256, 2)}
 _NARROW = {128: (32, 64, 128, 4), 256: (64, 64, 128, 4), 512: (64, 128, 64, 4), None: _LARGEST}
 _PACKED = {16: (16, 64, 256, 4), 32: (32, 64, 256, 4), 128: (64, 64, 128, 4), None: (64, 256, 128, 8)}
 _NARROW_PACKED = _PACKED | {None: (64, 128, 128, 8)}
-_GROUPED = {8: _DENSE[8], 16: (16, 32, 256, 2), 64: (64, 64, 128, 4), None: _SQUARE}
+_GROUPED = _FEW | {64: (64, 64, 128, 4), None: _SQUARE}
 _GROUPED_PACKED = {16: _PACKED[16], 64: (32, 128, 128, 4), None: (64, 128, 128, 4)}
 _SOFTWARE = {8: (16, 16, 64, 1), None: (32, 32, 64, 2)}  # Mesa's driver for CPUs takes minutes to compile a large tile
 
@@ -35,6 +36,7 @@ _DIRECT_SOFTWARE = {8: _SOFTWARE[8]}
 _NARROW_COLUMNS = 64  # for each core
 _WIDE_TILES = 8  # across a matrix; with fewer, the largest tile leaves cores idle
 _MOST_TOTALS = 128  # in a thread's registers
+_LEAST_DIRECT = 2048  # terms; a shorter sum does not repay the long code of a dense tile with no shelf
 _LEAST_STRAND = 128  # terms
 
 
@@ -72,7 +74,8 @@ class LaneTiles:
         elif shape.packed:
             direct, shelved = (_DIRECT_NARROW_PACKED, _NARROW_PACKED) if narrow else (_DIRECT_PACKED, _PACKED)
         else:
-            direct, shelved = (_DIRECT, _NARROW) if narrow else ({}, _DENSE)
+            direct = _DIRECT if narrow and (shape.depth or 0) >= _LEAST_DIRECT else {}
+            shelved = _FEW | _NARROW if narrow else _DENSE
             shelved = shelved | {None: _SQUARE} if (shape.columns or 0) < _WIDE_TILES * _LARGEST[1] else shelved
         strands, covered = self.strands(shape, 8 if narrow and not shape.grouped else 4), max(direct, default=0)
         chosen = {

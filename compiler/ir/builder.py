@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from deg.compiler.ir import host, tile
-from deg.compiler.ir.algebra import ceil_div, lift, maximum
+from deg.compiler.ir.algebra import ceil_div, lift, maximum, minimum
 from deg.compiler.ir.expr import Expr, Operand, const, node
 from deg.compiler.ir.facts import LARGEST_SIZE, UNKNOWN, power_of_two_in
 from deg.compiler.ir.reductions import Reducer
@@ -81,7 +81,8 @@ class Builder:
         if low.op == high.op == "const" and 0 < high.attr - low.attr <= step:
             yield low
             return
-        span = high - low if host.is_host(high - low) else span or const(step)
+        proved = min(high.high - low.low, LARGEST_SIZE)
+        span = high - low if host.is_host(high - low) else minimum(span or const(step), max(proved, 0))
         facts = (low.low, min(high.high, LARGEST_SIZE) - 1, min(low.multiple, power_of_two_in(step)))
         counter = node("var", "i32", (), Var(name, (), facts))
         with self.block(tile.For(counter, low, high, tile.Stepping(step, ceil_div(maximum(span, 0), step), prefetch))):

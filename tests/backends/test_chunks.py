@@ -11,6 +11,7 @@ import deg
 from deg.backends.code import plan_for
 from deg.checking import Trial
 from deg.compiler.front.elaborate import elaborate
+from deg.compiler.ir import host
 from deg.compiler.ir.plan import Repeat
 from deg.compiler.ir.program import Variant
 from deg.compiler.ir.tile import Dot, flatten
@@ -110,3 +111,11 @@ def test_a_small_state_is_carried_as_a_large_one_is(keys, values):
     small = trial_of(deg.ops.chunk_delta_rule, B=1, L=70, H=1, HV=1, K=keys, V=values, N=1, h0_idx=[0])
     assert plan_for(small.program, Target("wgsl")).kernels[-1].schedule == "carry"
     assert_passes(small, "triton")
+
+
+def test_a_loop_of_proved_length_is_not_estimated_by_the_sequences():
+    """The estimate cuts a dispatch into submissions, so their number would grow with the square of the tokens."""
+    program = trial_of(deg.ops.chunk_delta_rule, B=1, L=3, H=1, HV=1, K=16, V=16, N=1, h0_idx=[0]).program
+    running_sums = plan_for(program, Target("glsl")).kernels[0]
+    short, long = (host.evaluate(running_sums.iterations, {"B": 1, "L": tokens, "N": 1}) for tokens in (4096, 40960))
+    assert 0 < short == long < 100

@@ -5,6 +5,9 @@ from typing import NamedTuple
 from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.schedules.parts.factors import narrow_types
 
+BOTH = 0x10001
+"""A factor that copies the low half of a word to the high one."""
+
 
 class Affine(NamedTuple):
     """The two neighbours share all but their codes, each of which is a converted integer or a table's entry."""

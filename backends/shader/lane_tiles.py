@@ -12,7 +12,7 @@ from deg.compiler.ir.tile import Axis
 from deg.compiler.schedules.tiles import AttendShape, AttendTile, ContractShape, ContractTile, Strands
 from deg.compiler.target import Fragments, Target
 
-_PACKED_RUN = 32  # values that are whole words, and most often share a scale
+PACKED_RUN = 32  # values that a thread decodes together, which are whole words and most often share a scale
 _WIDEST = 128  # of a head, in one piece
 _KEYS = 64  # of attention, for fragments of 16
 
@@ -37,7 +37,7 @@ _NARROW_COLUMNS = 64  # for each core
 _WIDE_TILES = 8  # across a matrix; with fewer, the largest tile leaves cores idle
 _MOST_TOTALS = 128  # in a thread's registers
 _LEAST_DIRECT = 2048  # terms; a shorter sum does not repay the long code of a dense tile with no shelf
-_LEAST_STRAND = 128  # terms
+LEAST_STRAND = 128  # terms
 
 
 def is_narrow(shape: ContractShape, target: Target) -> bool:
@@ -88,7 +88,7 @@ class LaneTiles:
 
     def strands(self, shape: ContractShape, most: int) -> Strands | None:
         """Decoding needs more subgroups than the columns give. A tile for dense weights has no room for two totals."""
-        count = min(most, power_of_two_in(shape.depth) // _LEAST_STRAND) if shape.packed and shape.depth else 0
+        count = min(most, power_of_two_in(shape.depth) // LEAST_STRAND) if shape.packed and shape.depth else 0
         return Strands(count, shape.depth // count) if shape.depth and count > 1 else None
 
     def direct(self, shape: ContractShape, most: int | None, numbers: Numbers, strands: Strands | None) -> ContractTile:
@@ -111,7 +111,7 @@ class LaneTiles:
         while shape.products * rows * columns * (2 if strands else 1) > _MOST_TOTALS * subgroups * 32 and rows > 16:
             rows //= 2
         rows = max(rows * self.side // 16, self.narrow.shape.n)
-        run = _PACKED_RUN if shape.packed else PER_RUN
+        run = PACKED_RUN if shape.packed else PER_RUN
         run = run * 4 // max(self.across, 4) if run > PER_RUN else run
         least = self.across * run
         depth = clamp(power_of_two(shape.depth or depth), least, max(depth * self.side // 16, least))

@@ -8,11 +8,10 @@ These nodes join per-thread code. Each gives a word of two f16 values.
 
 import numpy as np
 
-from deg.backends.affine import affine_in
+from deg.backends.affine import BOTH, affine_in
 from deg.compiler.ir.algebra import apply, lookup, split_constant
 from deg.compiler.ir.expr import Expr, const, node, static
 
-_BOTH = 0x10001  # a factor that copies the low half of a word to the high one
 _FRACTION = 10  # bits
 
 
@@ -52,7 +51,7 @@ def _floats(even: Expr, odd: Expr) -> Expr | None:
     within = split_constant(shift)[1] % 8
     within = within if within + most.bit_length() <= _FRACTION and shift.low >= within else 0
     unit = 2 ** (_FRACTION - within)
-    constants = (const(one * _BOTH, "u32") for one in (mask << within, _bits(unit), _bits(unit - least)))
+    constants = (const(one * BOTH, "u32") for one in (mask << within, _bits(unit), _bits(unit - least)))
     return node("pair_codes", "u32", (_word(apply("shr", word, shift - within)), *constants))
 
 

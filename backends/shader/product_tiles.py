@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from deg.backends.shader.lane_tiles import LaneTiles, is_narrow
+from deg.backends.shader.lane_tiles import LEAST_STRAND, PACKED_RUN, LaneTiles, is_narrow
 from deg.backends.shader.options import InFragments, InRegisters, ShaderOptions
 from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.backends.tuning import Numbers
@@ -11,15 +11,10 @@ from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.facts import LARGEST_SIZE, power_of_two_in
 from deg.compiler.ir.program import VECTOR_BYTES
 from deg.compiler.ir.tile import Axis
-from deg.compiler.schedules.tiles import (
-    ContractShape,
-    ContractTile,
-    Strands,
-)
+from deg.compiler.schedules.tiles import ContractShape, ContractTile, Strands
 from deg.compiler.target import MatrixShape
 
 _FEW_ROWS = 16
-_PACKED_RUN = 32  # values that a thread decodes together, which are whole words and most often share a scale
 
 # By the most rows that each serves: (rows, columns, depth, threads).
 _SMALL_TILES = {8: (8, 32, 32, 64), None: (64, 64, 16, 256)}
@@ -32,7 +27,6 @@ _STRANDED = {1: (1, 2, 4, 0), 4: (4, 4, 4, 0), 32: (8, 4, 4, 0)}
 _PACKED_STRANDED = {1: (1, 2, 2, 1), 4: (4, 4, 4, 1), 32: (8, 4, 4, 1)}
 _SMALL_STRANDED = {8: (4, 2, 4, 0)}
 _STRAND_BYTES = 32  # of a run
-_LEAST_STRAND = 128  # terms
 _DIRECT_ROWS = 64
 
 # (rows, columns, depth, subgroups down, subgroups across), for fragments of 16.
@@ -137,9 +131,9 @@ class ProductTiles(Rules):
         """Without them, a few rows would keep only a thread for each column busy."""
         if self.large and not (shape.packed or shape.grouped):
             return None  # a second total costs the largest tile a tenth of its speed
-        run, depth = _PACKED_RUN if shape.packed else _STRAND_BYTES // DTYPES[shape.dtype].size, shape.depth or 0
+        run, depth = PACKED_RUN if shape.packed else _STRAND_BYTES // DTYPES[shape.dtype].size, shape.depth or 0
         most = 32 if shape.packed and not shape.grouped and is_narrow(shape, self.target) else 16
-        count = min(most, power_of_two_in(depth // run), 1 << log2(max(depth // _LEAST_STRAND, 1)))
+        count = min(most, power_of_two_in(depth // run), 1 << log2(max(depth // LEAST_STRAND, 1)))
         return Strands(count, run) if shape.along_terms and depth % run == 0 and count >= 4 else None
 
     def without_matrices(self, shape: ContractShape) -> tuple[ContractTile, ...]:
@@ -169,12 +163,12 @@ class ProductTiles(Rules):
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         if shape.packed:
             # Neighbouring threads take neighbouring columns, and so read the same activations.
-            lanes = clamp(power_of_two((shape.depth or 2048) // (2 * _PACKED_RUN)), 8, min(32, self.threads // 4))
+            lanes = clamp(power_of_two((shape.depth or 2048) // (2 * PACKED_RUN)), 8, min(32, self.threads // 4))
             across = max(4 if rows > 2 else 1 if shape.packed_bits > 7 else 2, 32 // lanes)
             each = (4 if rows > 2 else 2) if self.large and shape.products == 1 else 1
             columns, terms = Axis("column", across * each, 1, across, each), Axis("k", lanes, 2, lanes, 1, log2(across))
             return ContractTile(
-                most, Axis("row", rows, 0), columns, terms, across * lanes, run=_PACKED_RUN, clamps_rows=True
+                most, Axis("row", rows, 0), columns, terms, across * lanes, run=PACKED_RUN, clamps_rows=True
             )
         run = VECTOR_BYTES // DTYPES[shape.dtype].size
         lanes = clamp(power_of_two((shape.depth or 2048) // (run * 8)), 16, min(self.threads, 128))
@@ -226,7 +220,7 @@ class ProductTiles(Rules):
         """Each thread decodes columns of its own, for all the tile's rows."""
         each = 2 if shape.products == 1 else 1
         lanes = Axis("column", 64 * each, 1, 64, each)
-        axes = beside("row", 16, lanes, 64), lanes, in_registers("k", _PACKED_RUN)
+        axes = beside("row", 16, lanes, 64), lanes, in_registers("k", PACKED_RUN)
         options = ShaderOptions(InRegisters(direct=True), rereads=True, hoists=True)
         return ContractTile(most, *axes, 64, options=options, clamps_rows=True, strands=strands)
 

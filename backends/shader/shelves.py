@@ -20,7 +20,7 @@ from deg.compiler.ir.tile import Axis, Block, Body, Dot, For, If, Instruction, K
 
 PER_RUN = VECTOR_BYTES // 2
 _BANKS = 8  # runs
-_SMALL_WORKGROUP, _SHARED_BY_TWO = 128, 2**15  # threads and bytes; on NVIDIA, two that take more cannot share a core
+_SMALL_WORKGROUP, _SHARED_BY_TWO = 128, 2**15  # threads and bytes; an H100 seems to fit only one that takes more
 _RESERVED = 2048  # bytes, for tables and butterflies
 
 

@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 import ml_dtypes
 
+from deg.backends.affine import BOTH
 from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.algebra import apply, bitcast, convert, maximum, split_constant
 from deg.compiler.ir.expr import Expr, const, node, static, walk
-
-BOTH = 0x10001
-"""A factor that copies the low half of a word to the high one."""
 
 
 class Field(NamedTuple):

@@ -10,8 +10,8 @@ and their attr is the type:
 
 import dataclasses
 
-from deg.backends.affine import affine_in
-from deg.backends.triton.fields import BOTH, Field, field_of, fraction_bits
+from deg.backends.affine import BOTH, affine_in
+from deg.backends.triton.fields import Field, field_of, fraction_bits
 from deg.backends.triton.options import TritonOptions
 from deg.backends.triton.repeats import Spread, is_positional, split_division
 from deg.compiler.dtypes import HALVES

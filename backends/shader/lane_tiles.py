@@ -9,12 +9,10 @@ from deg.backends.tiles import Rules, clamp, log2, power_of_two
 from deg.backends.tuning import Numbers
 from deg.compiler.ir.facts import power_of_two_in
 from deg.compiler.ir.tile import Axis
-from deg.compiler.schedules.tiles import AttendShape, AttendTile, ContractShape, ContractTile, Strands
+from deg.compiler.schedules.tiles import ContractShape, ContractTile, Strands
 from deg.compiler.target import Fragments, Target
 
 PACKED_RUN = 32  # values that a thread decodes together, which are whole words and most often share a scale
-_WIDEST = 128  # of a head, in one piece
-_KEYS = 64  # of attention, for fragments of 16
 
 # By the most rows that each serves: (rows, columns, depth, subgroups), for fragments of 16.
 _SQUARE, _LARGEST = (128, 128, 64, 4), (128, 256, 64, 8)
@@ -120,13 +118,4 @@ class LaneTiles:
             most, self.along("row", rows, 1), self.down("column", columns, subgroups), self.along("k", depth, 2, run),
             subgroups * self.subgroup, cooperative=True, clamps_rows=True, strands=strands,
             options=ShaderOptions(InLanes(self.narrow), rereads=True, hoists=shape.grouped),
-        )  # fmt: skip
-
-    def attend(self, shape: AttendShape, subgroups: int) -> AttendTile:
-        """Each subgroup has a strip of the rows."""
-        depths = (self.along("d", clamp(power_of_two(depth or 64), 16, _WIDEST), 2) for depth in shape.depths)
-        return AttendTile(
-            self.down("query", subgroups * self.side, subgroups), self.along("key", _KEYS * self.side // 16, 1),
-            tuple(depths), self.along("column", clamp(power_of_two(shape.width or 64), self.side, _WIDEST), 3),
-            subgroups * self.subgroup, round_weights=True, options=ShaderOptions(InLanes(self.wide)),
         )  # fmt: skip

@@ -21,14 +21,21 @@ Work = Callable[[Any], Any]
 
 
 def contests(x: Any, gain: Any) -> dict[str, tuple[Work, Work]]:
-    linear = deg.ops.linear
+    """All calls write the same outputs, so that each waits for the last, as in a model."""
+    linear, between, y, means = deg.ops.linear, x.copy(), x.copy(), x.device.zeros(x.shape[:1])
     return {
-        "a norm before": (lambda w: MINE.norm_linear(x, gain, w), lambda w: linear(deg.ops.rms_norm(x, gain), w)),
-        "SiLU and a residual after": (
-            lambda w: MINE.linear_silu_add(x, w, x),
-            lambda w: MINE.silu_add(linear(x, w), x),
+        "a norm before": (
+            lambda w: MINE.norm_linear(x, gain, w, y=y),
+            lambda w: linear(deg.ops.rms_norm(x, gain, y=between), w, y=y),
         ),
-        "a mean over columns": (lambda w: MINE.linear_mean(x, w), lambda w: MINE.tanh_mean(linear(x, w))),
+        "SiLU and a residual after": (
+            lambda w: MINE.linear_silu_add(x, w, x, y=y),
+            lambda w: MINE.silu_add(linear(x, w, y=between), x, y=y),
+        ),
+        "a mean over columns": (
+            lambda w: MINE.linear_mean(x, w, y=means),
+            lambda w: MINE.tanh_mean(linear(x, w, y=between), y=means),
+        ),
     }
 
 

@@ -37,6 +37,7 @@ _FUNCTIONS = {
     "mul_mat": "pppp", "mul_mat_id": "ppppp", "flash_attn_ext": "ppppppfff", "flash_attn_ext_set_prec": "ipi",
     "nelements": "zp", "backend_init_by_name": "pss", "backend_alloc_ctx_tensors": "ppp", "backend_buffer_free": "ip",
     "backend_tensor_set": "ippzz", "backend_tensor_get": "ippzz", "backend_graph_compute": "ipp",
+    "nbytes": "zp", "backend_alloc_buffer": "ppz", "backend_buffer_get_base": "pp", "backend_tensor_alloc": "ippp",
 }  # fmt: skip
 
 Tensors = dict[str, Any]
@@ -89,11 +90,15 @@ class Ggml:
 
         operands, graph = _operands(work, given), c["new_graph"](context)
         copies = [[None if one is None else declared(one) for one in operands] for _ in range(sets)]
-        for number in range(calls):
-            result = self.operation(work, context, copies[number % sets])
-            c["build_forward_expand"](graph, result)
-        if not (memory := c["backend_alloc_ctx_tensors"](context, self.backend)):
+        memory = c["backend_alloc_ctx_tensors"](context, self.backend)
+        results = [self.operation(work, context, copies[number % sets]) for number in range(calls)]
+        # The results lie at one address, so each call waits for the last, as deg's do.
+        output = c["backend_alloc_buffer"](self.backend, c["nbytes"](results[0]))
+        if not (memory and output):
             raise RuntimeError("ggml is out of memory")
+        for result in results:
+            c["backend_tensor_alloc"](output, result, c["backend_buffer_get_base"](output))
+            c["build_forward_expand"](graph, result)
         for tensor, data in uploads:
             c["backend_tensor_set"](tensor, data.ctypes.data, 0, data.nbytes)
 
@@ -103,7 +108,8 @@ class Ggml:
             return values
 
         yield partial(c["backend_graph_compute"], self.backend, graph), read
-        c["backend_buffer_free"](memory)
+        for buffer in (memory, output):
+            c["backend_buffer_free"](buffer)
         c["free"](context)
 
     def operation(self, work: Workload, context: int, operands: list[int | None]) -> int:

@@ -11,6 +11,7 @@ from deg.backends.shader.instructions import Butterfly, Reserve, WriteBits, Writ
 from deg.backends.shader.lane_dots import LaneDots
 from deg.backends.shader.matrix_dots import MatrixDots
 from deg.backends.shader.options import InFragments, InLanes, InRegisters, ShaderOptions
+from deg.backends.shader.overlapped_dots import OverlappedDots
 from deg.backends.shader.register_dots import RegisterDots
 from deg.backends.shader.threads import Threads
 from deg.compiler.ir import tile
@@ -50,7 +51,7 @@ def _dots(code: Threads, shared_bytes: int) -> RegisterDots | MatrixDots | LaneD
             return LaneDots(code, fragments)
         case InFragments():
             return MatrixDots(code, way, shared_bytes)
-    return RegisterDots(code, way)
+    return (OverlappedDots if way.overlapped else RegisterDots)(code, way)
 
 
 def _elementwise(code: Threads, one: Instruction) -> bool:

@@ -12,6 +12,7 @@ from deg.backends.shader.control import mark_uniform, name_loop_bounds, nest_per
 from deg.backends.shader.distribute import distribute
 from deg.backends.shader.hoisting import hoist_address_loads
 from deg.backends.shader.matrix_dots import hold_totals_in_fragments
+from deg.backends.shader.overlapped_dots import overlap_steps
 from deg.backends.shader.printer import Main, main_of, render
 from deg.backends.shader.shelves import shelve_right_operands
 from deg.backends.shader.staging import set_sums_apart
@@ -33,6 +34,7 @@ def lower(kernel: Kernel, plan: Plan, target: Target) -> Shader:
         set_sums_apart,
         hold_totals_in_fragments,
         partial(shelve_right_operands, shared_bytes=plan.target.shared_bytes),
+        overlap_steps,
         partial(distribute, shared_bytes=plan.target.shared_bytes),
         mark_uniform,
         name_loop_bounds,

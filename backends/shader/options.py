@@ -20,6 +20,8 @@ class InRegisters:
     """Whether the driver is kept from unrolling the loop over the terms. With many `Dot`s that takes it very long."""
     direct: bool = False
     """Whether each thread loads its own columns of the right operand. That pays if few threads need the same ones."""
+    overlapped: bool = False
+    """Whether a loop's operands take turns in two halves of workgroup memory. See `overlapped_dots.py`."""
 
 
 @dataclass(frozen=True)

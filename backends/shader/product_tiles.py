@@ -129,8 +129,6 @@ class ProductTiles(Rules):
 
     def strands(self, shape: ContractShape) -> Strands | None:
         """Without them, a few rows would keep only a thread for each column busy."""
-        if self.large and not (shape.packed or shape.grouped):
-            return None  # a second total costs the largest tile a tenth of its speed
         run, depth = PACKED_RUN if shape.packed else _STRAND_BYTES // DTYPES[shape.dtype].size, shape.depth or 0
         most = 32 if shape.packed and not shape.grouped and is_narrow(shape, self.target) else 16
         count = min(most, power_of_two_in(depth // run), 1 << log2(max(depth // LEAST_STRAND, 1)))
@@ -198,23 +196,19 @@ class ProductTiles(Rules):
         lanes = Axis("column", columns, 1, across, min(columns // across, 4))
         depth = clamp(power_of_two(shape.depth or depth), 8, depth)
         depth = min(depth, power_of_two_in(shape.depth // strands.count)) if strands and shape.depth else depth
-        while staged_bytes(rows + columns, depth, 4) > self.room and depth > 8:
+        overlaps = self.large and across == 16 and min(rows * across // threads, lanes.vector) >= 4
+        held = 2 * (rows + shape.products * columns) if overlaps else rows + columns
+        while staged_bytes(held, depth, 4) > self.room and depth > 8:
             depth //= 2
-        transposed = self.large and across == 16 and depth >= 16 and rows * columns // threads >= 64
-        down = beside("row", rows, lanes, threads, 4 if transposed else 1)
-        if self.large and across == 16 and rows * columns // threads >= 16:
+        down = beside("row", rows, lanes, threads, 4 if overlaps else 1)
+        if overlaps:
             # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
             down, lanes = (dataclasses.replace(axis, rotated=0) for axis in (down, lanes))
+        dots = InRegisters(unrolled=self.large, rolled=self.software, overlapped=overlaps)
         return ContractTile(
-            most,
-            down,
-            lanes,
-            in_registers("k", depth),
-            threads,
-            options=ShaderOptions(InRegisters(False, transposed, self.large, self.software), hoists=shape.grouped),
-            clamps_rows=shape.grouped,
-            strands=strands,
-        )
+            most, down, lanes, in_registers("k", depth), threads, clamps_rows=overlaps or shape.grouped,
+            options=ShaderOptions(dots, rereads=overlaps, hoists=shape.grouped), strands=strands,
+        )  # fmt: skip
 
     def direct_tile(self, shape: ContractShape, most: int, strands: Strands | None) -> ContractTile:
         """Each thread decodes columns of its own, for all the tile's rows."""

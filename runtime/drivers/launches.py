@@ -30,11 +30,11 @@ def work_budget(target: Target) -> float:
     return target.cores * WORK_PER_CORE
 
 
-def launches(dispatches: Iterable[Dispatch], budget: float, max_width: int) -> Iterator[Launch]:
-    """Each has at most `budget` of work, unless one workgroup alone has more."""
+def launches(dispatches: Iterable[Dispatch], budget: float, max_width: int, cores: int) -> Iterator[Launch]:
+    """Each has at most `budget` of work, unless a workgroup for each core has more. Fewer would take just as long."""
     for dispatch in dispatches:
         groups = dispatch.groups
-        step = groups if dispatch.work <= budget else _even_step(groups, int(groups * budget / dispatch.work))
+        step = groups if dispatch.work <= budget else _even_step(groups, budget / dispatch.work, cores)
         tail = dispatch.parameters + bytes(-(8 + len(dispatch.parameters)) % 16)
         for first in range(0, groups, step):
             count = min(step, groups - first)
@@ -66,6 +66,6 @@ def uniform_table(all_launches: Iterable[Launch], alignment: int) -> tuple[bytes
     return bytes(table), offsets
 
 
-def _even_step(groups: int, most: int) -> int:
-    parts = -(-groups // max(most, 1))
+def _even_step(groups: int, share: float, cores: int) -> int:
+    parts = -(-groups // max(int(groups * share), cores))
     return -(-groups // parts)

@@ -22,7 +22,7 @@ def dispatch(groups, work=0):
 @pytest.mark.parametrize("work", [0, 100, 101, 950])
 def test_launches_cover_each_group_once_within_the_limits(groups, work):
     reached = 0
-    for launch in launches([dispatch(groups, work)], 100, 65535):
+    for launch in launches([dispatch(groups, work)], 100, 65535, 1):
         first, last, parameter, padding = struct.unpack("4I", launch.uniform)
         assert (first, parameter, padding) == (reached, 7, 0)
         assert max(launch.width, launch.height) <= 65535
@@ -33,12 +33,16 @@ def test_launches_cover_each_group_once_within_the_limits(groups, work):
 
 
 def test_submissions_keep_to_the_budget_and_the_order():
-    parts = submissions(launches([dispatch(1, work) for work in (40, 60, 1, 500, 0, 99)], 100, 65535), 100)
+    parts = submissions(launches([dispatch(1, work) for work in (40, 60, 1, 500, 0, 99)], 100, 65535, 1), 100)
     assert [[launch.work for launch in part] for part in parts] == [[40, 60], [1], [500], [0, 99]]
 
 
 def test_a_large_gpu_cuts_a_large_product_just_once():
-    assert len(list(launches([dispatch(6144, 1e12)], work_budget(Target("glsl", cores=132)), 65535))) == 2
+    assert len(list(launches([dispatch(6144, 1e12)], work_budget(Target("glsl", cores=132)), 65535, 132))) == 2
+
+
+def test_workgroups_that_run_side_by_side_are_not_cut_apart():
+    assert [len(list(launches([dispatch(groups, 1e6)], 100, 65535, 132))) for groups in (128, 264)] == [1, 2]
 
 
 @pytest.mark.parametrize(

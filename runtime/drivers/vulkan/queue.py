@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,8 @@ class VulkanDriver:
         self.pool = Pool(self._create_block, self._destroy_blocks, device.adapter.largest_buffer(), SMALL_BYTES)
         self._recorded = Leases[Commands]()
         self._budget = work_budget(self.target)
-        self._max_width = limits.maxComputeWorkGroupCount[0]
+        widest = limits.maxComputeWorkGroupCount[0]
+        self._launches = partial(launches, budget=self._budget, max_width=widest, cores=self.target.cores)
         self._uniform_alignment = max(limits.minUniformBufferOffsetAlignment, 16)
         self._pipelines: dict[str, Pipeline] = {}
         self._slab: Buffer | None = None
@@ -99,17 +101,14 @@ class VulkanDriver:
     def submit(self, dispatches: Sequence[Dispatch]) -> None:
         with self.guard:
             # Compiling comes first, so that a shader that is refused leaves nothing of its call behind.
-            ready = [
-                (each, self._pipeline(each.dispatch.shader))
-                for each in launches(dispatches, self._budget, self._max_width)
-            ]
+            ready = [(each, self._pipeline(each.dispatch.shader)) for each in self._launches(dispatches)]
             for launch, pipeline in ready:
                 batch = self._batch_with_room(len(launch.uniform), launch.work)
                 staged = self._stage(batch, launch.uniform, len(launch.uniform))
                 batch.commands.launch(launch, pipeline, batch.staging, staged)
 
     def record(self, dispatches: Sequence[Dispatch]) -> "VulkanRecording":
-        every = list(launches(dispatches, self._budget, self._max_width))
+        every = list(self._launches(dispatches))
         table, offsets = uniform_table(every, self._uniform_alignment)
         with self.guard:
             self._destroy_retired()

@@ -5,6 +5,7 @@ wgpu-native aborts the process if a submission or a poll fails, so neither is tr
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ class WebGPUDriver:
         self.alignment = max(device.limits.minStorageBufferOffsetAlignment, 16)
         self.pool = Pool(self._create_block, self._destroy_blocks, device.limits.maxBufferSize)
         self._budget = work_budget(self.target)
-        self._max_width = device.limits.maxComputeWorkgroupsPerDimension
+        widest = device.limits.maxComputeWorkgroupsPerDimension
+        self._launches = partial(launches, budget=self._budget, max_width=widest, cores=self.target.cores)
         self._uniform_alignment = device.limits.minUniformBufferOffsetAlignment
         self._pipelines: dict[str, Pipeline] = {}
         self._bind_groups: OrderedDict[tuple, Any] = OrderedDict()
@@ -112,7 +114,7 @@ class WebGPUDriver:
     def submit(self, dispatches: Sequence[Dispatch]) -> None:
         with self.guard:
             # All that can be refused comes first, so that a call runs whole or not at all.
-            ready = [(each, *self._bind_eager(each)) for each in launches(dispatches, self._budget, self._max_width)]
+            ready = [(each, *self._bind_eager(each)) for each in self._launches(dispatches)]
             for launch, pipeline, bind_group in ready:
                 full = len(self._step_uniforms) + len(launch.uniform) > UNIFORM_BYTES
                 if full or self._step_work + launch.work > self._budget:
@@ -125,7 +127,7 @@ class WebGPUDriver:
                 self.flush()
 
     def record(self, dispatches: Sequence[Dispatch]) -> "WebGPURecording":
-        every = list(launches(dispatches, self._budget, self._max_width))
+        every = list(self._launches(dispatches))
         table, offsets = uniform_table(every, self._uniform_alignment)
         with self.guard:
             uniforms = self.device.buffer(max(len(table), 16), UNIFORM)

@@ -19,7 +19,7 @@ from deg.compiler.ir.expr import Expr, const, static
 from deg.compiler.ir.plan import Branch, Step, first_of
 from deg.compiler.ir.program import Store, loads_in
 from deg.compiler.ir.tile import Kernel
-from deg.compiler.schedules import attend_listed
+from deg.compiler.schedules import attend_listed, attend_short
 from deg.compiler.schedules.attend_forms import MOST_SCRATCH, Forms, Partials, spare_states
 from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.parts.dispatches import side_by_side
@@ -59,7 +59,9 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
     sharing = reduce(minimum, (_sharing(attention, one) for one in ranged))
     idle = (serial.groups < context.target.cores) | (sharing * 2 <= tiles.serial.rows.size)
     small = scratch <= float(min(MOST_SCRATCH, context.target.binding_bytes))
-    return Branch(((idle & small, tuple(parallel)), (const(True), (serial,))))
+    most, tile = tiles.parallel[0]
+    short = attend_short.choices(forms, tile, frozenset(), sharing <= most) if most else []
+    return Branch((*short, (idle & small, tuple(parallel)), (const(True), (serial,))))
 
 
 def _sharing(attention: Attention, segment: Segment) -> Expr:

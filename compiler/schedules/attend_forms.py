@@ -106,10 +106,10 @@ class Forms:
         ends = stretch.whole_blocks(self.block, self.tiles.split)
         return Ends(*(code.let(name, end) for name, end in zip(Ends._fields, ends, strict=True)))
 
-    def serial(self, beyond: Mapping[Segment, Room] | None = None) -> Kernel:
+    def serial(self, beyond: Mapping[Segment, Room] | None = None, apart: frozenset[Expr] = frozenset()) -> Kernel:
         """With `beyond`, a workgroup leaves at once unless one of its rows has more keys than those rooms hold."""
         tile, segments = self.tiles.serial, self.attention.ranged
-        code, own = Emitter(self.context, tile.chains), frozenset.intersection(*[one.own for one in segments])
+        code, own = Emitter(self.context, tile.chains), frozenset.intersection(*[one.own for one in segments]) | apart
         queries, _, groups = in_order(code, self.attention, (tile.rows, tile.columns), own, const(1))
         with code.block(If(self.any_outgrows(queries, beyond))) if beyond else contextlib.nullcontext():
             merged = queries.empty_state("merged_")

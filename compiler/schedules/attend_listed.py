@@ -18,6 +18,7 @@ from deg.compiler.ir.plan import Branch, Step
 from deg.compiler.ir.program import Tensor, tensors_read
 from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import If, Kernel, While
+from deg.compiler.schedules import attend_short
 from deg.compiler.schedules.attend_forms import MOST_SCRATCH, Forms
 from deg.compiler.schedules.attend_tile import Queries, strips_of
 from deg.compiler.schedules.parts.emit import Emitter
@@ -39,7 +40,7 @@ def schedule(forms: Forms, tokens: Tokens) -> Step:
     large = forms.tiles.serial
     tiles = (small, large) if _tokens_in(small, members) < _tokens_in(large, members) else (large,)
     chunks, allowed = minimum(forms.room(segment).chunks, MOST_SLOTS), _affordable_slots(forms, tokens)
-    choices: list[tuple[Expr, tuple[Step, ...]]] = []
+    choices = attend_short.choices(forms, small, frozenset(tokens.indices), const(True))
     if forms.is_proved(segment):
         partials = forms.partials([segment])
         each = forms.parallel(small, segment, partials, segment.own | set(tokens.indices))

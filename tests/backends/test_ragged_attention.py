@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from calls import adjusted, assert_close, assert_same_bits, call, ints, normal
-from stored_keys import Sequence, paged, ragged, ragged_arguments
+from stored_keys import Sequence, paged, plain, ragged, ragged_arguments
 from support import HOPPER, library
 from test_where_keys_are_stored import slow
 
@@ -129,6 +129,29 @@ def test_scratch_and_grids_follow_the_call_and_not_the_table(tokens, pages, slot
     inputs_and_outputs = 2 * 2 * 128 * (tokens * 32 + pages * 16 * 8) + 4 * 64 * slots
     assert sum(plan.scratch_bytes(launches, values).values()) <= min(inputs_and_outputs / 3, 2**27)
     assert max(one.groups for one in launches) <= 32 * HOPPER.cores + math.ceil(0.6 * tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "dispatches"),
+    [
+        ("ragged_attention", {"S": 16, "SLOTS": 64}, 1),
+        ("ragged_attention", {"S": 1, "SLOTS": 65}, 2),
+        ("ragged_attention", {"S": 512, "SLOTS": 64}, 4),
+        ("paged_attention", {"L": 1, "SLOTS": 64}, 1),
+    ],
+)
+def test_few_tokens_with_one_chunk_take_one_dispatch(name, sizes, dispatches):
+    fixed, types = (("HQ", 32), ("D", 128), ("SIZE", 16), ("HK", 8)), (("C", "bf16"), ("T", "bf16"))
+    plan = plan_for(elaborate(library()[name], Variant(fixed, types[name == "paged_attention" :])), HOPPER)
+    assert len(plan.launches({"PAGES": 1000, "B": 16, **sizes})) == dispatches
+
+
+@pytest.mark.gpu
+def test_one_dispatch_gives_the_bits_of_prefill(compiled_backend):
+    one = Sequence.of(400, 490, (32, 8), 128, "f16")
+    want, step = plain(compiled_backend, one)[-2:], one.last(2)
+    assert_same_bits(plain(compiled_backend, step), want)
+    assert_same_bits(ragged(compiled_backend, [step], 16)[0], want)
 
 
 @pytest.mark.gpu

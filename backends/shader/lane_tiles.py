@@ -26,7 +26,7 @@ _GROUPED_PACKED = {16: _PACKED[16], 64: (32, 128, 128, 4), None: (64, 128, 128, 
 _SOFTWARE = {8: (16, 16, 64, 1), None: (32, 32, 64, 2)}  # Mesa's driver for CPUs takes minutes to compile a large tile
 
 # The same for tiles with no shelf, which come first. Each strand has so many subgroups.
-_DIRECT = {16: (8, 16, 512, 2)}
+_DIRECT = {16: (8, 16, 512, 1)}
 _DIRECT_PACKED = {8: (8, 16, 256, 1), 16: (16, 32, 128, 1)}
 _DIRECT_NARROW_PACKED = _DIRECT_PACKED | {64: (32, 32, 128, 1)}
 _DIRECT_SOFTWARE = {8: _SOFTWARE[8]}

@@ -79,8 +79,8 @@ def _overlapped(loop: For, dots: list[Dot], threads: int) -> list[Instruction]:
     def products(*ends: int) -> list[Instruction]:
         return [Multiply(dot.target, half, (operands[dot.left], operands[dot.right]), range(*ends)) for dot in dots]
 
-    middle = summed.size // 2
-    body = *products(middle), *fills(next_or_last(loop), size - half), *products(middle, summed.size)
+    lead = summed.size // 4  # terms before the fills: a half measured up to 4% slower on an H100
+    body = *products(lead), *fills(next_or_last(loop), size - half), *products(lead, summed.size)
     steps = SharedBarrier(), *fills(loop.low, const(0))
     steps += (dataclasses.replace(loop, body=(SharedBarrier(), *body, *loop.body[len(dots) :])),)
     return [*steps] if (runs := loop.low < loop.high) is const(True) else [If(runs, body=steps)]

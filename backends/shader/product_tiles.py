@@ -24,6 +24,7 @@ _GROUP_TILES = {8: (8, 32, 128, 128), 32: (32, 64, 32, 128), 64: (64, 64, 32, 25
 
 # With strands side by side: (rows, a thread's columns, threads along the columns, whether those are neighbours).
 _STRANDED = {1: (1, 2, 4, 0), 4: (4, 4, 4, 0), 32: (8, 4, 4, 0)}
+_NARROW_STRANDED = {1: _STRANDED[1], 4: _STRANDED[4], 64: _STRANDED[32]}
 _PACKED_STRANDED = {1: (1, 2, 2, 1), 4: (4, 4, 4, 1), 32: (8, 4, 4, 1)}
 _SMALL_STRANDED = {8: (4, 2, 4, 0)}
 _STRAND_BYTES = 32  # of a run
@@ -156,7 +157,9 @@ class ProductTiles(Rules):
     def side_by_side_tiles(self, shape: ContractShape) -> Mapping[int, Numbers]:
         if not self.large:
             return _SMALL_STRANDED
-        return _PACKED_STRANDED if shape.packed else _STRANDED
+        if shape.packed:
+            return _PACKED_STRANDED
+        return _NARROW_STRANDED if is_narrow(shape, self.target) and not shape.grouped else _STRANDED
 
     def matrix_vector(self, shape: ContractShape, most: int | None, rows: int) -> ContractTile:
         if shape.packed:

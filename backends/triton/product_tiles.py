@@ -81,6 +81,11 @@ def _typically_few(shape: ContractShape) -> bool:
     return bool(shape.typical_rows and shape.typical_rows <= 64)
 
 
+def _writes_blocks(shape: ContractShape) -> bool:
+    """Whether the result may leave through TMA. Persistent tiles of two products measured a sixth slower so."""
+    return shape.plain_result and shape.products == 1
+
+
 class ProductTiles(Rules):
     @property
     def hopper(self) -> bool:
@@ -208,7 +213,7 @@ class ProductTiles(Rules):
     def hopper_tile(self, shape: ContractShape, rows: int, rates: dict[Numbers, float]) -> Numbers:
         if rows >= 64:
             tile = self.quickest(shape, rows, rates)
-            if tile == _LARGEST and shape.plain_result and self.persists(self.groups(shape, rows, tile)):
+            if tile == _LARGEST and _writes_blocks(shape) and self.persists(self.groups(shape, rows, tile)):
                 return (*tile[:5], PERSISTENT)  # one tile's result leaves while the next one's operands arrive
             # Up to half of 64 rows are missing. That slows TMA, and a narrow tile does not hide it.
             return (*tile[:5], LOADS) if rows == 64 and tile[1] <= 32 else tile
@@ -259,7 +264,7 @@ class ProductTiles(Rules):
         options = TritonOptions(transposes=True, launch_dependents=not tma or columns > 128)
         return ContractTile(
             None, *axes, 32 * warps, stages, 0, tma, persistent, options, False, more,
-            writes_blocks=tma and shape.plain_result and rows >= 128 and columns >= 64,
+            writes_blocks=tma and _writes_blocks(shape) and rows >= 128 and columns >= 64,
             band=_WIDE_BAND if columns >= 2 * rows >= 256 else ContractTile.band,
         )  # fmt: skip
 

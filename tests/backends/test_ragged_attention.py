@@ -51,6 +51,13 @@ def test_a_step_that_outgrows_what_is_set_aside(scarce, monkeypatch):
     assert_as_alone(device, sequences, ragged(device, sequences, 16, True, window=window), window=window)
 
 
+def test_a_tile_that_comes_after_the_last_slot_in_a_shader(monkeypatch):
+    monkeypatch.setattr(attend_listed, "MOST_SLOTS", 3)
+    device, sequences = adjusted("vulkan", name="three slots"), [Sequence.of(1, 600, seed=n) for n in range(5)]
+    for one, got in zip(sequences, ragged(device, sequences, 16), strict=True):
+        assert_close(got, paged("reference", one, 16))
+
+
 def test_indices_out_of_range_are_padding(compiled_backend):
     one = Sequence.of(6, 30)
     q, k, v, table, seq, pos = ragged_arguments([one], 16)

@@ -226,7 +226,7 @@ class WorkLists:
         with code.block(If(any_of(code, leads | closing))):
             wanted, (tiles, earlier, slot, merges) = self.ahead_of(code, mine, rank, start, size)
             put(_ORDER, mine.size, [tiles, minimum(earlier, self.slots), merges], closing, first=1)
-            fitting = apply("quot", self.slots - slot, maximum(mine.count, 1))
+            fitting = apply("quot", maximum(self.slots - slot, 0), maximum(mine.count, 1))
             items = code.let("items", select(wanted, maximum(minimum(fitting, mine.chunks), 1), 1))
             first = rank + 1 - mine.count
             stop = code.let("stop", code.fetch(self.ranked, [const(3), start + rank], leads) - (items - 1) * self.chunk)

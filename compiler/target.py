@@ -84,5 +84,10 @@ class Target:
         return self.architecture.startswith(("sm_", "interpreter"))
 
     @property
+    def overlaps_dispatches(self) -> bool:
+        """Whether a dispatch may begin before the last one has ended."""
+        return self.architecture == "sm_90"
+
+    @property
     def is_shader(self) -> bool:
         return self.language != "triton"

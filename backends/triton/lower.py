@@ -19,7 +19,7 @@ from deg.compiler.ir.cleanup import expand_range_tests
 from deg.compiler.ir.expr import Expr, node, walk
 from deg.compiler.ir.facts import LARGEST_SIZE
 from deg.compiler.ir.plan import Plan
-from deg.compiler.ir.tile import GROUP, Assign, Dot, Instruction, Kernel, expressions, flatten
+from deg.compiler.ir.tile import GROUP, Assign, Await, Dot, Instruction, Kernel, Rarely, expressions, flatten
 from deg.compiler.ir.verify import Passes, run_passes
 
 
@@ -38,9 +38,20 @@ def lower(kernel: Kernel, plan: Plan) -> TritonFunction:
         keep_roundings,
         load_words_once,
         make_positions_constant,
+        end_after_earlier,
     ]
     lowered = run_passes(kernel, passes)
-    return render(lowered, plan, gluon_twin(lowered, plan))
+    return render(never_skip(lowered), plan, gluon_twin(lowered, plan))
+
+
+def never_skip(kernel: Kernel) -> Kernel:
+    """Plain Triton has no branch that a warp takes alone."""
+    return kernel.expanded(lambda one: one.body if isinstance(one, Rarely) else [one])
+
+
+def end_after_earlier(kernel: Kernel) -> Kernel:
+    """A later dispatch waits for this one alone, which therefore must not end before those that it ran beside."""
+    return dataclasses.replace(kernel, body=(*kernel.body, Await(equal(GROUP, 0)))) if kernel.begins_early else kernel
 
 
 def keep_roundings(kernel: Kernel) -> Kernel:

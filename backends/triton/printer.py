@@ -250,6 +250,11 @@ class TritonListing(Listing):
                 return Line("hint", args=[self.address(tensor, offset, axes_of(offset))])
             case Use(value):
                 return Line("use", args=[self.text(value, named=True).code])
+            case tile.Await(condition) | tile.Admit(condition):
+                call = Line(
+                    "call", f"tl.extra.cuda.gdc_{'wait' if isinstance(one, tile.Await) else 'launch_dependents'}"
+                )
+                return call if condition is const(True) else Line("if", args=[self.text(condition).code], body=[call])
             case tile.Barrier():
                 return Line("barrier")
         assert isinstance(one, tile.Block)
@@ -302,11 +307,12 @@ def render(kernel: Kernel, plan: Plan, twin: Twin | None = None) -> TritonFuncti
     parameters = tuple((host.name_of(one), one.dtype) for one in kernel.parameters)
     name = identifier(kernel.name)
     unaligned = [name for one, name in listing.pointers.items() if one.grain * DTYPES[one.dtype].size < VECTOR_BYTES]
-    overlap = plan.target.architecture == "sm_90"
+    overlap = plan.target.overlaps_dispatches
     entry = {
         "tensors": [*listing.pointers.values(), *listing.descriptors.values()],
         "unaligned": unaligned,
         "overlap": overlap,
+        "waits": not kernel.begins_early,
         "options": listing.options,
         "parameters": [(listing.parameters[host.name_of(one)], one.dtype, one.multiple) for one in kernel.parameters],
     }

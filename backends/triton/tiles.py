@@ -24,6 +24,7 @@ from deg.compiler.schedules.tiles import (
 
 _LONGEST_ROW = 16384
 _SPLIT = 1024
+SLACK = 6  # rounding a large score's limit can double it, and f16 still holds such a weight
 _ALONE = TritonOptions(launch_dependents=False)  # attention is slower with the next kernel's workgroups beside its own
 
 
@@ -105,15 +106,14 @@ class TritonTiles(ProductTiles):
             roles = width <= 128 and (rows >= 64 or (not shape.gathers and columns == 128))
             options = dataclasses.replace(_ALONE, has_roles=roles, most_registers=registers)
             tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=options)
-            return dataclasses.replace(tile, scarce_registers=rows >= 64)
+            return dataclasses.replace(tile, scarce_registers=rows >= 64, slack=SLACK)
 
         if not varies:
             return AttendTiles(_SPLIT, ((None, tile(rows, 2)),), tile(rows, 2), 4, _ALONE)
         offered = [(count, stages) for count in (128, 64) for stages in (3, 2, 4) if fits(count, min(width, 128), 2)]
         # With 256 columns, the merged total is spilled between chunks. That costs less than taking the scores twice.
         count, stages = self.choose(shape.key("serial"), offered[0], offered)
-        # Beside a seam's registers, though, ptxas would also run every matrix instruction alone.
-        serial = tile(count, stages, 128 if shape.seams else 256)
+        serial = tile(count, stages, 256)
         (stages,) = self.choose(shape.key("parallel"), (3,), [(2,), (4,)])
         many = tile(64, stages, 256)
         # Triton orders the terms of a computed operand to suit the instruction, and 16 rows use another.
@@ -122,7 +122,9 @@ class TritonTiles(ProductTiles):
         if few and not shape.gathers and width == sum(depths) == 128:  # a core holds two of `few`, and four of these
             options = dataclasses.replace(_ALONE, most_registers=128)
             crowded = 2 * self.target.cores, dataclasses.replace(tile(16, 2), scarce_registers=True, options=options)
-        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12, _ALONE, crowded)
+        # With fewer registers, ptxas uses each slot before it loads the next.
+        merging = dataclasses.replace(_ALONE, most_registers=128)
+        return AttendTiles(_SPLIT, (*few, (None, many)), serial, 12, merging, crowded)
 
     def attend_in_few_registers(self, shape: AttendShape) -> AttendTiles:
         """Eight warps share the accumulators, and the queries are read in pieces, so that nothing is spilled."""

@@ -26,7 +26,7 @@ def drop_dead_code(kernel: Kernel) -> Kernel:
     """Keeps what some write depends on."""
     sources: dict[Expr, list[Expr]] = {}
     pending: list[Expr] = []
-    writes = tile.Write | tile.WriteBlock
+    writes = tile.Write | tile.WriteBlock | tile.Await | tile.Admit
 
     def collect(body: Body, control: list[Expr]) -> None:
         for one in body:

@@ -90,7 +90,7 @@ class Defining(Instruction):
 
 @dataclass(frozen=True, eq=False)
 class Block(Instruction):
-    """Control flow. Its operands have no axes, so the whole workgroup goes one way."""
+    """Control flow. But for `Rarely`, its operands have no axes, so the whole workgroup goes one way."""
 
     body: Body = field(default=(), kw_only=True)
 
@@ -176,6 +176,23 @@ class Barrier(Instruction):
 
 
 @dataclass(frozen=True, eq=False)
+class Await(Instruction):
+    """If the condition holds, the workgroup waits until all earlier dispatches have ended.
+
+    A kernel with none of these waits as it begins. One that has any may begin once the dispatch before it has waited.
+    """
+
+    condition: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Admit(Instruction):
+    """If the condition holds, the next dispatch may begin once every workgroup has come here or ended."""
+
+    condition: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Comment(Instruction):
     text: str
 
@@ -222,6 +239,14 @@ class Every(If):
 
     condition: Expr
     period: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rarely(Block):
+    """Its body matters only to rows in which some value is above the row's limit, so threads with none may skip it."""
+
+    values: Expr
+    limit: Expr
 
 
 @dataclass(frozen=True)
@@ -286,6 +311,10 @@ class Kernel:
     def parameters(self) -> tuple[Expr, ...]:
         """The sizes and scalars that it reads."""
         return tuple({host.name_of(leaf): leaf for leaf in host.inputs(expressions(self.body))}.values())
+
+    @property
+    def begins_early(self) -> bool:
+        return any(isinstance(one, Await) for one in flatten(self.body))
 
     @cached_property
     def iterations(self) -> Expr:

@@ -134,6 +134,8 @@ def _instructions(body: Body, outer: set[Expr], divergent: set[Expr], diverged: 
 
 def _types_and_axes(one: Instruction) -> None:
     match one:
+        case tile.Rarely(values, limit):
+            _need(axes_of(limit) == axes_of(values)[:-1], "each row of values needs one limit")
         case tile.Block():
             _need(not axes_of(*one.operands), "control flow differs along an axis")
             wanted = "i32" if isinstance(one, tile.For) else "bool"

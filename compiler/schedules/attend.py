@@ -3,7 +3,8 @@
 Keys are summed in chunks of a fixed size, counted from their sequence's origin. The chunks are merged from the left.
 The *serial* form does that in registers. The *parallel* form gives each chunk a workgroup and a slot in scratch, and
 merges in a last pass. Both do the same arithmetic, so decoding gives the bits of prefill. A segment that continues
-another takes over its unfinished chunk, so in the parallel form it runs in a later dispatch.
+another takes over its unfinished chunk, so in the parallel form it runs in a later dispatch. Where dispatches can
+overlap, only the workgroups that find such a chunk wait for the earlier one.
 
 The host counts the slots. Where it can only estimate a range's length, the serial form runs after the merge, for just
 the tiles that turn out to need more.
@@ -31,6 +32,8 @@ from deg.compiler.schedules.parts.work_lists import tokens_of
 from deg.compiler.schedules.sequences import joined
 from deg.compiler.schedules.tiles import AttendShape
 
+_CHUNKS_IN_A_WAVE = 4  # with more, one long row among short ones would keep the device waiting
+
 
 def schedule(stores: Sequence[Store], attention: Attention, context: Context) -> Step:
     for store, _ in overwritten_reads(stores):
@@ -46,8 +49,7 @@ def schedule(stores: Sequence[Store], attention: Attention, context: Context) ->
         any(one.key in inner.free for load in loads_in([one.value]) for inner in loads_in(load.args)) for one in ranged
     )
     direct = all(map(is_direct, operands))
-    seams = any(one.before for one in ranged)
-    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct, seams))
+    tiles = context.tiler.attend(AttendShape(tuple(depths), static(width), dtype, gathers, direct))
     forms = Forms(context, attention, stores, tiles, dtype)
     if tokens := tokens_of(attention):
         return attend_listed.schedule(forms, tokens)
@@ -78,12 +80,15 @@ def _parallel(forms: Forms, partials: Partials) -> list[Step]:
     if resumes and keys is not None:
         # A few last keys, such as a fork's own, need neither slots nor a pass of their own to merge them.
         few = const(True) if most is None else _sharing(forms.attention, last) <= most
-        few, resume = few & (keys <= forms.tiles.split), forms.resume(tile, last, partials)
+        resume, short = forms.resume(tile, last, partials), keys <= forms.tiles.split
         if forms.tiles.crowded:  # a second wave of such workgroups costs more than that pass
             limit, small = forms.tiles.crowded
             apart = [forms.parallel(small, last, partials, last.own), forms.merge(partials)]
-            ending.append((few & (resume.groups > limit) & (partials.first[last] > 0), apart))
-        ending.append((few, [resume]))
+            ending.append((few & short & (resume.groups > limit) & (partials.first[last] > 0), apart))
+            # One full wave takes a few chunks in turn faster than several waves take them side by side.
+            full = (resume.groups <= limit) & (resume.groups >= limit * 7 // 8)
+            short |= full & (keys <= _CHUNKS_IN_A_WAVE * forms.tiles.split)
+        ending.append((few & short, [resume]))
     rest = [*_chunks(forms, partials, [last] * resumes), forms.merge(partials)]
     steps += first_of([*ending, (const(True), rest)])
     if guessed := {one: forms.room(one) for one in ranged if not forms.is_proved(one)}:

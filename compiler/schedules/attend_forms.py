@@ -13,10 +13,11 @@ from deg.compiler.ir.reductions import Reducer
 from deg.compiler.ir.tile import If, Kernel
 from deg.compiler.schedules.attend_tile import Queries, in_order
 from deg.compiler.schedules.attention_form import Attention, Segment
+from deg.compiler.schedules.parts.dispatches import admit_next, wait_if
 from deg.compiler.schedules.parts.emit import Context, Emitter
 from deg.compiler.schedules.parts.places import extent_of, ranges_of
 from deg.compiler.schedules.parts.products import matrix_note
-from deg.compiler.schedules.parts.rounds import Ends, Room, block_start, fits
+from deg.compiler.schedules.parts.rounds import Ends, Room, any_of, block_start, fits
 from deg.compiler.schedules.parts.seams import Stretch
 from deg.compiler.schedules.parts.slots import Slots
 from deg.compiler.schedules.parts.softmax import ABSENT, EMPTY, State
@@ -112,8 +113,8 @@ class Forms:
         code, own = Emitter(self.context, tile.chains), frozenset.intersection(*[one.own for one in segments]) | apart
         queries, _, groups = in_order(code, self.attention, (tile.rows, tile.columns), own, const(1))
         with code.block(If(self.any_outgrows(queries, beyond))) if beyond else contextlib.nullcontext():
-            merged = queries.empty_state("merged_")
             queries.stage(segments, tile, self.dtype)
+            merged = queries.empty_state("merged_")
             for last in (one for one in segments if one.end is None):
                 if last.before:
                     self.take_sequence(queries, tile, (*last.before, last), merged, EMPTY, const(0))
@@ -156,12 +157,17 @@ class Forms:
         """
         code, size, state = queries.code, self.tiles.split, queries.running(start, tile)
         opened = code.variable("opened", at, [queries.rows])
+        # Where the merged total is not in registers, it is worth a branch not to merge an empty state into it.
+        begun = code.variable("begun", const(False)) if start is EMPTY and tile.scarce_registers else const(True)
 
         def enter(position: Expr, wanted: Expr) -> None:
             closing = code.let("closing", wanted & ~equal(opened, position))
-            state.close(code, closing, merged, tile.keys, base)
+            with code.block(If(begun)):
+                state.close(code, closing, merged, tile.keys, base)
             if tile.scarce_registers:  # ptxas would otherwise run every matrix instruction of the kernel alone
                 code.set(state.total, select(closing, 0, state.total))
+            if begun is not const(True):
+                code.set(begun, const(True))
             code.set(opened, select(wanted, position, opened))
 
         base = queries.log2_base
@@ -184,6 +190,7 @@ class Forms:
         """Each chunk has a workgroup. In a segment that continues another, slot 0 takes over the open chunk."""
         code, size, room = Emitter(self.context, tile.chains), self.tiles.split, self.room(segment)
         axes, joined = (tile.rows, tile.columns), bool(segment.before) or segment.end is not None
+        self.begin_early(code, segment)
         queries, slot, groups = in_order(code, self.attention, axes, own, room.chunks + bool(segment.before))
         state = None if joined else queries.empty_state()
         sequence = queries.sequence(segment)
@@ -207,6 +214,8 @@ class Forms:
             if handing is not None:
                 reaches = (this.low < this.high) & (this.high > chunk)
                 code.set(handing, handing | (reaches & equal(chunk, stretch.last_chunk(size))))
+        if segment.end is None:  # the merge is slower if it begins any sooner
+            admit_next(code)
         number, whole = partials.first[segment] + slot, state.summed(code, tile.keys)
         if handing is not None:
             giving, handed = queries.row_ok & handing, const(partials.handed[segment])
@@ -218,6 +227,13 @@ class Forms:
         partials.slots.put(queries, [number, *queries.at], whole)
         return self.kernel(code, groups, tile, f"a workgroup for each chunk of {size} keys")
 
+    def begin_early(self, code: Emitter, segment: Segment) -> None:
+        """A segment that continues another may run beside it, unless that had no keys and so no dispatch."""
+        if segment.before:
+            wait_if(code, self.room(segment.before[0]).chunks < 1)
+        if segment.end is not None:
+            admit_next(code)
+
     def taken_over(
         self, queries: Queries, tile: AttendTile, sequence: Sequence[Stretch], partials: Partials, wanted: Expr
     ) -> State:
@@ -226,6 +242,7 @@ class Forms:
             return EMPTY
         code, number = queries.code, const(partials.handed[sequence[-2].segment])
         exists = code.let("handed", wanted & sequence[-2].hands_on(self.block, self.tiles.split))
+        wait_if(code, any_of(code, queries.row_ok & exists))
         state = partials.slots.fetch(queries, [partials.count + number, *queries.at], exists)
         if partials.masses is None:
             return state
@@ -235,9 +252,11 @@ class Forms:
     def resume(self, tile: AttendTile, segment: Segment, partials: Partials) -> Kernel:
         """Merges the slots of the other segments, and then takes this one's chunks in turn."""
         code, at_once = Emitter(self.context, tile.chains), min(self.tiles.merged_at_once, spare_states(tile))
+        self.begin_early(code, segment)
         queries, _, groups = in_order(code, self.attention, (tile.rows, tile.columns), segment.own, const(1))
         merged, sequence = queries.empty_state("merged_"), queries.sequence(segment)
         queries.stage([*segment.before, segment], tile, self.dtype)
+        wait_if(code, const(True))
         partials.slots.merge_into(merged, queries, partials.first[segment], lambda slot: [slot, *queries.at], at_once)
         start = self.taken_over(queries, tile, sequence, partials, const(True))
         self.take_sequence(queries, tile, [segment], merged, start, sequence[-1].first_chunk(self.tiles.split))
@@ -254,6 +273,7 @@ class Forms:
     def merge(self, partials: Partials) -> Kernel:
         code, tile = Emitter(self.context), self.merging_tile()
         queries, _, groups = in_order(code, self.attention, (tile.rows, tile.lanes), frozenset(), const(1))
+        admit_next(code, groups <= self.context.target.cores)  # beside more, the next call's would be spread unevenly
         merged, at_once = queries.empty_state("merged_"), self.tiles.merged_at_once
         partials.slots.merge_into(merged, queries, partials.count, lambda slot: [slot, *queries.at], at_once)
         queries.conclude(self.stores, merged)

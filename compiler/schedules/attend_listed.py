@@ -21,6 +21,7 @@ from deg.compiler.ir.tile import If, Kernel, While
 from deg.compiler.schedules import attend_short
 from deg.compiler.schedules.attend_forms import MOST_SCRATCH, Forms
 from deg.compiler.schedules.attend_tile import Queries, strips_of
+from deg.compiler.schedules.parts.dispatches import admit_next, wait_if
 from deg.compiler.schedules.parts.emit import Emitter
 from deg.compiler.schedules.parts.places import extent_of
 from deg.compiler.schedules.parts.slots import Slots
@@ -50,7 +51,9 @@ def schedule(forms: Forms, tokens: Tokens) -> Step:
     sizes = tuple(_tokens_in(tile, members) for tile in tiles)
     lists = WorkLists.of(forms.context, segment, tokens, sizes, forms.tiles.split, slots)
     listed = _Listed(forms, lists, chunks)
-    attends = [listed.attend(tile, size) for size, tile in reversed(list(enumerate(tiles)))]
+    attends: list[Kernel] = []
+    for size, tile in reversed(list(enumerate(tiles))):
+        attends.append(listed.attend(tile, size, attends[-1] if attends else None))
     return Branch((*choices, (const(True), (lists.sort(), lists.number(), *attends, listed.merge()))))
 
 
@@ -117,7 +120,8 @@ class _Listed:
         """A device that limits loops gets a workgroup for each item."""
         return most if self.forms.context.target.loop_limit else minimum(most, maximum(usual, 1))
 
-    def attend(self, tile: AttendTile, size: int) -> Kernel:
+    def attend(self, tile: AttendTile, size: int, beside: Kernel | None) -> Kernel:
+        """`beside` is the dispatch before, if that takes other tiles, and so need not be waited for."""
         forms, lists, tokens = self.forms, self.lists, self.lists.tokens
         code, attention, cores = Emitter(forms.context, tile.chains), forms.attention, forms.context.target.cores
         members = _size(extent_of(tokens.members))
@@ -140,6 +144,10 @@ class _Listed:
             scope |= code.places.place(tokens.members, row % members, ok)
             return Queries(code, attention, (tile.rows, tile.columns), scope | outer, ok, set(scope), strip)
 
+        if beside:
+            wait_if(code, beside.groups < 1)
+        elif len(lists.sizes) > 1:
+            admit_next(code)
         count, earlier, _ = lists.totals(code, window, size)
         with _in_turn(code, first, count + earlier, grid) as number:
             item = lists.item(code, window, size, number, earlier)

@@ -142,7 +142,7 @@ class Queries:
                     test = ~test
                 kept = piece.inside & test
             values = convert(zeroed(code.value(segment.value, shared), kept), dtype)
-            running.absorb(code, score, values, keys, self.log2_base, dtype if tile.round_weights else "f32")
+            running.absorb(code, score, values, tile, self.log2_base, dtype)
         if running is not state:  # a row is in one round only, so the state's own mass is still 0 for those in this one
             code.set(state.mass, state.mass + running.summed(code, keys).mass)
 
@@ -169,7 +169,7 @@ class Queries:
         for piece, values in zip(pieces, reads, strict=True):
             chosen = select(seen & piece.inside, values if held == dtype else bitcast(values, held), chosen)
         values = chosen if held == dtype else bitcast(chosen, dtype)
-        state.absorb(code, score, values, keys, self.log2_base, dtype if tile.round_weights else "f32")
+        state.absorb(code, score, values, tile, self.log2_base, dtype)
 
     def holds(self, segment: Segment, tile: AttendTile) -> bool:
         """Whether a segment's products each take all their terms at once."""

@@ -165,8 +165,6 @@ class AttendShape:
     """Whether in every segment a key's address is itself read from a tensor, as with pages."""
     direct: bool = True
     """As for a product."""
-    seams: bool = False
-    """Whether some segment continues another."""
 
     def key(self, form: str) -> str:
         sizes = f"{'+'.join(map(str, self.depths))} x {self.width}"
@@ -191,6 +189,8 @@ class AttendTile:
     chains: int = 0
     """See `Reduce`."""
     options: Options = field(default_factory=Options)
+    slack: float = 0
+    """A row's sums are rescaled only when a weight would pass 2 to this power."""
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,10 @@ class AttendTiles:
 
     def __post_init__(self) -> None:
         tiles = [self.serial, *(tile for _, tile in self.parallel), *(self.crowded or ())[1:]]
-        folds = {(one.keys.size, one.keys.threads, one.round_weights, one.deferred_mass, one.chains) for one in tiles}
+        folds = {
+            (one.keys.size, one.keys.threads, one.round_weights, one.deferred_mass, one.chains, one.slack)
+            for one in tiles
+        }
         assert len(folds) == 1, "the number of rows picks among these tiles, so they must have one fold"
 
 

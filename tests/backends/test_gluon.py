@@ -70,11 +70,13 @@ def test_keys_that_cannot_be_copied_stay_in_plain_triton():
     assert "gluon" not in triton_for(*largest_kernel("computed_keys", dict(D=64, T="f16"))).source
 
 
-@pytest.mark.parametrize(("forks", "dispatches"), [(16, 2), (64, 3)])
-def test_many_forks_take_their_own_keys_in_one_wave(forks, dispatches):
+@pytest.mark.parametrize(
+    ("forks", "keys", "dispatches"), [(16, 200, 2), (64, 200, 3), (30, 3000, 2), (16, 3000, 3), (30, 9000, 3)]
+)
+def test_many_forks_take_their_own_keys_in_one_wave(forks, keys, dispatches):
     spec, sizes = library()["fork_attention"], {"HQ": 32, "HK": 8, "D": 128}
     plan = plan_for(elaborate(spec, Variant(tuple(sizes.items()), (("T", "bf16"),))), HOPPER)
-    assert len(plan.launches(sizes | dict(B=forks, L=1, P=5000, CAP=200, scale=1.0, window=0))) == dispatches
+    assert len(plan.launches(sizes | dict(B=forks, L=1, P=5000, CAP=keys, scale=1.0, window=0))) == dispatches
 
 
 def test_users_specs_compile(tmp_path):

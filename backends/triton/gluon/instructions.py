@@ -61,13 +61,6 @@ class Signal(Instruction):
 
 
 @dataclass(frozen=True, eq=False)
-class Pin(Instruction):
-    """The work so far, and these variables' with it, stays ahead of the next wait. Compilers would put it off."""
-
-    variables: tuple[Expr, ...] = ()
-
-
-@dataclass(frozen=True, eq=False)
 class Start(Block):
     """Its `Dot`s start one behind the other. Their targets are out of reach until a `Finish`."""
 
@@ -91,6 +84,14 @@ class Hold(Defining):
 
     value: Expr
     total: tuple[Axis, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Vote(Defining):
+    """Declares its target as whether any value in this warp's rows is above its row's limit."""
+
+    values: Expr
+    limit: Expr
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,14 @@
 """Splits a loop over keys between warps that feed a ring in shared memory and warps that compute.
 
-Each group of four computing warps starts a block's product of values behind the next block's products of scores, and
-takes that block's softmax while it runs. Two groups take the matrix units in turn. The arithmetic stays as it was.
+Each group of four computing warps takes a block's weights while the next block's scores are multiplied, and looks over
+those scores while the weights are multiplied by their values. A warp rescales its total only if one of its rows needs
+that. The arithmetic stays as it was.
 
 Step n of a ring holds the values of block n - 1, and all else that block n reads.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,18 +17,32 @@ from deg.backends.triton.gluon.instructions import (
     Finish,
     Hold,
     Lend,
-    Pin,
     Role,
     Roles,
     Settle,
     Signal,
     Start,
     Unsuited,
+    Vote,
 )
 from deg.backends.triton.gluon.moves import Mover, as_vectors, bytes_of, size_of, slot_of
 from deg.compiler.ir.algebra import Rewriter, all_of
 from deg.compiler.ir.expr import Expr, const, node, walk
-from deg.compiler.ir.tile import Body, Dot, For, If, Instruction, Kernel, Let, Prefetch, expressions, flatten, targets
+from deg.compiler.ir.tile import (
+    Body,
+    Dot,
+    For,
+    If,
+    Instruction,
+    Kernel,
+    Let,
+    Prefetch,
+    Rarely,
+    Var,
+    expressions,
+    flatten,
+    targets,
+)
 
 
 def is_over_keys(one: Instruction) -> bool:
@@ -97,33 +113,40 @@ class Pipeline:
         code.add(Settle())
         queries = self.queries(code, staged, spare)
 
-        def start(*behind: Dot) -> None:
+        def start_scores() -> None:
             steps.signal("await")
             firsts = [Dot(one.target, queries[one], steps.slot(one.right), const(0.0), one.axis) for one in self.scores]
-            code.add(Start(body=(*firsts, *behind)))
-            steps.signal("yield")
-            code.add(Finish(scores, len(behind)))
+            code.add(Start(body=tuple(firsts)))
 
-        start()
+        start_scores()
+        code.add(Finish(scores))
         softmax = Kernel("", "", self.softmax, const(0), 0, {})
         softmax = softmax.rewritten(Rewriter.replacing({one: steps.slot(one) for one in self.sources}))
+        place, rescale = next(pair for pair in enumerate(softmax.body) if isinstance(pair[1], Rarely))
+        assert isinstance(rescale, Rarely)
         with self.chunks(code) as body:
             for one in body:
                 if one is not self.loop:
                     code.add(one)
                     continue
                 weights = code.held(const(0.0, self.values.left.dtype), self.values)
+                if self.nest is not self.loop:  # read anew, so that their registers are free while chunks are merged
+                    queries.update(self.queries(code, staged, spare))
                 code.add(Lend(total))
                 with code.block(self.loop):
-                    code.blocks[-1] += softmax.body
-                    code.add(Pin())
+                    code.blocks[-1] += softmax.body[:place]
+                    code.add(Vote(needed := node("var", "bool", (), Var("needed")), rescale.values, rescale.limit))
+                    with code.block(If(needed)):
+                        code.blocks[-1] += [Finish((total, weights)), *rescale.body, Lend(total)]
                     code.add(Finish((total, weights)))
                     steps.signal("release")
                     steps.advance()
+                    start_scores()
+                    code.blocks[-1] += softmax.body[place + 1 :]
                     code.add(Hold(weights, self.values.left, total.attr.axes))
-                    code.set(total, total * self.values.scale)
-                    code.add(Pin((weights, total)))
-                    start(Dot(total, weights, steps.slot(self.values.right), const(1.0), self.values.axis))
+                    values = dataclasses.replace(self.values, left=weights, right=steps.slot(self.values.right))
+                    code.add(Start(body=(values,)))
+                    code.add(Finish(scores, 1))
                 code.add(Finish((total, weights)))
         steps.signal("release")
 
@@ -172,6 +195,8 @@ def pipeline_of(nest: Instruction) -> Pipeline:
     if len(dots) < 2 or dots[-1] is not loop.body[-1] or any(alignment(one.right) is not const(True) for one in dots):
         raise Unsuited
     *scores, values = dots
+    if values.scale is not const(1.0) or not any(isinstance(one, Rarely) for one in loop.body):
+        raise Unsuited
     cleared = [one for one in loop.body if isinstance(one, Let) and one.value is const(0.0)]
     cleared = [one for one in cleared if any(one.target is dot.target for dot in scores)]
     softmax = tuple(one for one in loop.body if one not in (*dots, *cleared))

@@ -12,7 +12,6 @@ from deg.backends.triton.gluon.instructions import (
     Finish,
     Hold,
     Lend,
-    Pin,
     Relay,
     Ring,
     Role,
@@ -21,6 +20,7 @@ from deg.backends.triton.gluon.instructions import (
     Signal,
     Start,
     Unsuited,
+    Vote,
 )
 from deg.backends.triton.gluon.moves import size_of
 from deg.backends.triton.gluon.pipeline import is_over_keys
@@ -152,8 +152,9 @@ class GluonListing(TritonListing):
             case Relay(target, value):
                 code = f"gl.convert_layout({self.text(value).within(ATOM)}, {self.layout(target.attr.axes)})"
                 return Line("let", self.declare(target), [code])
-            case Pin(variables):
-                return Line("pin", args=[self.text(value).code for value in variables])
+            case Vote(target, values, limit):
+                code = f"deg_exceeds({self.text(values).code}, {self.text(limit).code})"
+                return Line("let", self.declare(target), [code])
             case Settle():
                 return Line("call", "deg_settle")
             case Signal(kind, step, slots):
@@ -194,7 +195,7 @@ def gluon_twin(kernel: Kernel, plan: Plan) -> Twin | None:
     def twin(plain: TritonListing, name: str, entry: dict[str, Any]) -> tuple[list[str], str]:
         listing = GluonListing(assigned, plan, plain)
         name = listing.function(name, [], listing.block(assigned.body), **entry)
-        registers = f", maxnreg={_REGISTERS // resident // (assigned.threads + 128)}" * (resident > 1)
+        registers = f", maxnreg={_REGISTERS // resident // (assigned.threads + 128) // 8 * 8}" * (resident > 1)
         return listing.functions, f"{name}, num_warps={listing.warps}{registers}"
 
     return twin

@@ -16,6 +16,7 @@ from deg.compiler.ir.tile import (
     Instruction,
     Kernel,
     Let,
+    Rarely,
     Stage,
     Write,
     axes_of,
@@ -77,7 +78,12 @@ def _parked(kernel: Kernel, idle: list[Expr]) -> Kernel:
             return [*[Ring(slot.args[0], 1)] * isinstance(one, Let), Fill(slot, one.value)]
         return [one]
 
-    return kernel.rewritten(Rewriter.replacing(slots)).expanded(change)
+    cut = 1 + max(place for place, one in enumerate(kernel.body) if any(map(is_over_keys, flatten([one]))))
+    looping, ending = dataclasses.replace(kernel, body=kernel.body[:cut]), kernel.body[cut:]
+    # After the last loop there are registers for them again.
+    back = [Let(one.target, slots[one.target]) for one in looping.body if isinstance(one, Let) and one.target in slots]
+    looping = looping.rewritten(Rewriter.replacing(slots)).expanded(change)
+    return dataclasses.replace(looping, body=(*looping.body, *back, *ending))
 
 
 class _Roles(Mover):
@@ -108,6 +114,8 @@ class _Roles(Mover):
                 self.write(one)
             case For() if is_over_keys(one) or any(map(is_over_keys, one.body)):
                 pipeline_of(one).emit(self, staged, self.slots, self.spare)
+            case Rarely():
+                self.take(one.body, staged)
             case Block():
                 with self.block(one):
                     self.take(one.body, staged)

@@ -1,13 +1,25 @@
-"""Puts independent kernels in one dispatch, since each dispatch costs microseconds."""
+"""Puts independent kernels in one dispatch, or lets their dispatches overlap, since each costs microseconds."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
 
 from deg.compiler.ir.algebra import Rewriter
 from deg.compiler.ir.expr import Expr, const
-from deg.compiler.ir.tile import GROUP, If, Kernel
+from deg.compiler.ir.tile import GROUP, Admit, Await, If, Kernel
 from deg.compiler.ir.verify import checked
-from deg.compiler.schedules.parts.emit import Context
+from deg.compiler.schedules.parts.emit import Context, Emitter
+
+
+def wait_if(code: Emitter, condition: Expr) -> None:
+    """Where dispatches can overlap, the kernel then waits for the one before it only where this says so."""
+    if code.context.target.overlaps_dispatches:
+        code.add(Await(condition))
+
+
+def admit_next(code: Emitter, condition: Expr | None = None) -> None:
+    """Where dispatches can overlap, the next may begin from here on."""
+    if code.context.target.overlaps_dispatches:
+        code.add(Admit(condition or const(True)))
 
 
 def bindings(kernels: Iterable[Kernel], context: Context) -> int:
@@ -41,6 +53,7 @@ def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
     """Runs kernels of one workgroup size, each on its own groups."""
     if len(kernels) == 1:
         return kernels[0]
+    assert len({one.begins_early for one in kernels}) == 1
     body, start = [], const(0)
     labels: dict[Expr, str] = {}
     for kernel in kernels:

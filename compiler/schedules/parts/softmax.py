@@ -9,7 +9,8 @@ from deg.compiler.ir.algebra import apply, convert, maximum, select
 from deg.compiler.ir.builder import Builder
 from deg.compiler.ir.expr import Expr, const
 from deg.compiler.ir.reductions import Reducer
-from deg.compiler.ir.tile import Axis, Dot, axes_of
+from deg.compiler.ir.tile import Axis, Dot, Rarely, axes_of
+from deg.compiler.schedules.tiles import AttendTile
 
 ABSENT = -math.inf
 
@@ -17,7 +18,7 @@ ABSENT = -math.inf
 @dataclass(frozen=True)
 class State:
     top: Expr
-    """The highest score so far."""
+    """The highest score so far, or one within the tile's slack of it."""
     mass: Expr
     """The sum of the weights, each relative to `top`."""
     total: Expr
@@ -46,16 +47,33 @@ class State:
         merged.merge(code, State(select(closing, whole.top, ABSENT), whole.mass, whole.total), log2_base)
         code.set(self.top, select(closing, ABSENT, self.top))
 
-    def absorb(self, code: Builder, score: Expr, values: Expr, keys: Axis, log2_base: Expr, weight_type: str) -> None:
+    def absorb(self, code: Builder, score: Expr, values: Expr, tile: AttendTile, log2_base: Expr, dtype: str) -> None:
         """Takes in a block of keys. A `mass` that has the keys' axis is left for the caller to sum along it."""
-        top = code.let("new_top", maximum(self.top, code.reduce("block_top", Reducer.MAX, score, [keys])))
+        keys, top = tile.keys, self.top
+        if tile.slack:
+            self.keep_up(code, score, tile, log2_base)
+        else:
+            top = code.let("new_top", maximum(top, code.reduce("block_top", Reducer.MAX, score, [keys])))
         base = code.let("base", finite(top))
-        decay = code.let("decay", weight(self.top, base, log2_base))
+        decay = const(1.0) if tile.slack else code.let("decay", weight(self.top, base, log2_base))
         weights = code.let("weights", weight(score, base, log2_base))
         more = weights if keys in axes_of(self.mass) else code.reduce("block_mass", Reducer.SUM, weights, [keys])
         code.set(self.mass, apply("fma", self.mass, decay, more))
-        code.set(self.top, top)
-        code.add(Dot(self.total, convert(weights, weight_type), values, decay, keys))
+        if not tile.slack:
+            code.set(self.top, top)
+        code.add(Dot(self.total, convert(weights, dtype if tile.round_weights else "f32"), values, decay, keys))
+
+    def keep_up(self, code: Builder, score: Expr, tile: AttendTile, log2_base: Expr) -> None:
+        """Moves `top` only in the rows where a weight would outgrow the slack. The others are multiplied by 1."""
+        slack = tile.slack / log2_base.attr if log2_base.op == "const" and log2_base.attr else 0.0
+        limit = code.let("limit", self.top + slack)
+        with code.block(Rarely(score, limit)):
+            highest = code.reduce("block_top", Reducer.MAX, score, [tile.keys])
+            top = code.let("new_top", select(highest > limit, highest, self.top))
+            decay = code.let("decay", weight(self.top, finite(top), log2_base))
+            code.set(self.mass, self.mass * decay)
+            code.set(self.total, self.total * decay)
+            code.set(self.top, top)
 
     def merge(self, code: Builder, other: State, log2_base: Expr) -> None:
         """Merging an empty state changes no bit, so it does not matter how many of them a schedule meets."""

@@ -25,8 +25,13 @@ class ShaderTiles(AttentionTiles):
     def rows(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
         vector = min(4 if shape.latency_bound else VECTOR_BYTES // shape.element_bytes, 8, power_of_two_in(width))
+        if shape.few and self.large:
+            vector = min(vector, 2)
+        if shape.latency_bound and shape.reduces:
+            width, vector = min(width, 128), 1  # the shortest code, which is the quickest to run once
         runs = -(-width // vector)
         across, each = self.row_spread(runs) if shape.reduces else (min(power_of_two(runs), 8 if shape.down else 32), 1)
+        across = min(power_of_two(runs), 64) if shape.few and self.large else across
         lanes = Axis("column", across * each * vector, 3, across, vector)
         threads = self.threads if shape.down else max(across, min(self.threads, 128))
         # Several rows a thread keep more loads in flight, and share the loads of what is the same for every row.

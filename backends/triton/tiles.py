@@ -36,7 +36,7 @@ class TritonTiles(ProductTiles):
 
     def rows_in_any_order(self, shape: RowsShape) -> RowsTile:
         width = shape.width or 2048
-        if shape.latency_bound:
+        if shape.latency_bound and not shape.reduces:
             lanes = min(power_of_two(width), 128)
             return RowsTile(Axis("row", 128 // lanes, 0), Axis("column", lanes, 3), 32)
         if shape.down and shape.reads_scratch and not shape.width:  # the lanes are a batch, which is often small

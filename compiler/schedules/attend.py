@@ -22,6 +22,7 @@ from deg.compiler.ir.program import Store, loads_in
 from deg.compiler.ir.tile import Kernel
 from deg.compiler.schedules import attend_listed, attend_short
 from deg.compiler.schedules.attend_forms import MOST_SCRATCH, Forms, Partials, spare_states
+from deg.compiler.schedules.attend_mixed import for_many_rows
 from deg.compiler.schedules.attention_form import Attention, Segment
 from deg.compiler.schedules.parts.dispatches import side_by_side
 from deg.compiler.schedules.parts.emit import Context
@@ -112,10 +113,9 @@ def _chunks(forms: Forms, partials: Partials, segments: Sequence[Segment]) -> li
         if len({tile.threads for _, tile in offered}) == 1:
             steps += _in_one_dispatch(guards, choices)
         else:
-            steps += [
-                Branch(tuple((guard, (kernel,)) for guard, kernel in zip(*pair, strict=True)))
-                for pair in zip(guards, choices, strict=True)
-            ]
+            for segment, own, kernels in zip(level, guards, choices, strict=True):
+                passes = [*((kernel,) for kernel in kernels[:-1]), for_many_rows(forms, partials, segment, kernels)]
+                steps.append(Branch(tuple(zip(own, passes, strict=True))))
     return steps
 
 

@@ -1,7 +1,7 @@
 """The kernels of the attend schedule, for tiles of neighbouring rows. All of them do the same arithmetic."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from deg.compiler.ir.algebra import all_of, ceil_div, convert, equal, maximum, minimum, select
@@ -186,12 +186,16 @@ class Forms:
                 queries.take_keys(segment, this, state, (chunk, chunk + size), span, tile, self.dtype)
         merged.merge(code, state.summed(code, tile.keys), base)
 
-    def parallel(self, tile: AttendTile, segment: Segment, partials: Partials, own: frozenset[Expr]) -> Kernel:
+    def parallel(
+        self, tile: AttendTile, segment: Segment, partials: Partials, own: frozenset[Expr],
+        share: Callable[[Queries, Expr], tuple[Queries, Expr]] | None = None,
+    ) -> Kernel:  # fmt: skip
         """Each chunk has a workgroup. In a segment that continues another, slot 0 takes over the open chunk."""
         code, size, room = Emitter(self.context, tile.chains), self.tiles.split, self.room(segment)
         axes, joined = (tile.rows, tile.columns), bool(segment.before) or segment.end is not None
         self.begin_early(code, segment)
         queries, slot, groups = in_order(code, self.attention, axes, own, room.chunks + bool(segment.before))
+        queries, slot = share(queries, slot) if share else (queries, slot)
         state = None if joined else queries.empty_state()
         sequence = queries.sequence(segment)
         state = state or queries.running(self.taken_over(queries, tile, sequence, partials, equal(slot, 0)), tile)
@@ -263,15 +267,16 @@ class Forms:
         queries.conclude(self.stores, merged)
         return self.kernel(code, groups, tile, "merges the earlier chunks' states, and takes the last keys in turn")
 
-    def merging_tile(self) -> RowsTile:
-        return self.context.tiler.rows(RowsShape(static(extent_of(self.attention.columns)), False, 2, True))
+    def merging_tile(self, few: bool = False) -> RowsTile:
+        width = static(extent_of(self.attention.columns))
+        return self.context.tiler.rows(RowsShape(width, False, 2, True, few=few))
 
     def merging_kernel(self, code: Emitter, groups: Expr, tile: RowsTile) -> Kernel:
         notes = ["merges the chunks' states from the left"]
         return code.kernel("merge", groups, tile.threads, notes, options=self.tiles.merge_options)
 
     def merge(self, partials: Partials) -> Kernel:
-        code, tile = Emitter(self.context), self.merging_tile()
+        code, tile = Emitter(self.context), self.merging_tile(few=True)
         queries, _, groups = in_order(code, self.attention, (tile.rows, tile.lanes), frozenset(), const(1))
         admit_next(code, groups <= self.context.target.cores)  # beside more, the next call's would be spread unevenly
         merged, at_once = queries.empty_state("merged_"), self.tiles.merged_at_once

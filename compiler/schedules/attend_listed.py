@@ -30,6 +30,7 @@ from deg.compiler.schedules.tiles import AttendTile
 
 _UNLISTED = 4  # tokens; the two passes of a list cost more than so few can save by sharing
 _THREADS_A_CORE = 2048  # in a grid of small tiles: several waves, but few enough that empty ones cost little
+_SHADER_THREADS_A_CORE = 1408  # where they cost more
 _MERGED_AT_ONCE = 8  # each slot has an address of its own here, which takes registers
 _LIST_BYTES = 120  # for each slot
 
@@ -99,6 +100,14 @@ def _in_turn(code: Emitter, first: Expr, total: Expr, step: Expr) -> Iterator[Ex
         code.set(number, number + step)
 
 
+@contextmanager
+def _last_apart(code: Emitter, first: Expr, total: Expr, grid: Expr) -> Iterator[Expr]:
+    """As `_in_turn`, but each workgroup ends with one of the last items. Those that start late then have the least."""
+    surplus = code.let("surplus", maximum(total - grid, 0))
+    with _in_turn(code, first, select(first < total, surplus + grid, 0), grid) as turn:
+        yield code.let("number", select(turn < surplus, turn, surplus + first), below=LARGEST_SIZE)
+
+
 @dataclass(frozen=True)
 class _Listed:
     forms: Forms
@@ -129,7 +138,8 @@ class _Listed:
         extents.append(strips_of(attention, tile.columns))
         others = extents[0] * extents[1] * extents[2] * extents[3]
         tiles = lists.most_tiles(size)
-        usual = const(2 * cores if size else _THREADS_A_CORE * cores // tile.threads) // maximum(others, 1)
+        small, large = (_SHADER_THREADS_A_CORE, 1) if forms.context.target.is_shader else (_THREADS_A_CORE, 2)
+        usual = const(large * cores if size else small * cores // tile.threads) // maximum(others, 1)
         if size == len(lists.sizes) - 1:
             usual = maximum(usual, 2 * ceil_div(window_size(tokens), lists.sizes[size]))
         grid = self.grid(tiles + minimum(tiles * (maximum(self.chunks, 1) - 1), lists.slots), usual)
@@ -149,7 +159,7 @@ class _Listed:
         elif len(lists.sizes) > 1:
             admit_next(code)
         count, earlier, _ = lists.totals(code, window, size)
-        with _in_turn(code, first, count + earlier, grid) as number:
+        with _last_apart(code, first, count + earlier, grid) as number:
             item = lists.item(code, window, size, number, earlier)
             with code.block(If(item.count > 0)):
                 queries = placed(item.rank, item.count)

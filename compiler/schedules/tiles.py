@@ -27,6 +27,8 @@ class RowsShape:
     """Whether a run-time size may pick other code for the same sums, which must take them in the same order."""
     reads_scratch: bool = False
     """Whether all that it reads along the lanes was left by an earlier pass, as the parts of a long reduction are."""
+    few: bool = False
+    """Whether such a short pass is likely to have too few rows to fill the device."""
 
 
 @dataclass(frozen=True)
@@ -206,14 +208,16 @@ class AttendTiles:
     merge_options: Options = field(default_factory=Options)
     crowded: tuple[int, AttendTile] | None = None
     """For a few last keys in more than so many workgroups: like the first parallel tile, but a core holds more."""
+    parts_mixed_rows: bool = False
+    """Whether the last parallel tile leaves its rows to the one before, if they turn out not to share their keys."""
+    spreads_rounds: bool = False
+    """Whether that tile's workgroups that find their slots empty take some of the other slots' rounds."""
 
     def __post_init__(self) -> None:
         tiles = [self.serial, *(tile for _, tile in self.parallel), *(self.crowded or ())[1:]]
-        folds = {
-            (one.keys.size, one.keys.threads, one.round_weights, one.deferred_mass, one.chains, one.slack)
-            for one in tiles
-        }
-        assert len(folds) == 1, "the number of rows picks among these tiles, so they must have one fold"
+        folds = {(one.keys.size, one.round_weights, one.deferred_mass, one.chains, one.slack) for one in tiles}
+        lanes = {one.keys.vector if one.chains else one.keys.threads for one in tiles}
+        assert len(folds) == len(lanes) == 1, "the number of rows picks among these tiles, so they must have one fold"
 
 
 @dataclass(frozen=True)

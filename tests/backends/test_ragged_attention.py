@@ -52,8 +52,8 @@ def test_a_step_that_outgrows_what_is_set_aside(scarce, monkeypatch):
 
 
 def test_a_tile_that_comes_after_the_last_slot_in_a_shader(monkeypatch):
-    monkeypatch.setattr(attend_listed, "MOST_SLOTS", 3)
-    device, sequences = adjusted("vulkan", name="three slots"), [Sequence.of(1, 600, seed=n) for n in range(5)]
+    monkeypatch.setattr(attend_listed, "MOST_SLOTS", 5)
+    device, sequences = adjusted("vulkan", name="five slots"), [Sequence.of(2, 600, seed=n) for n in range(3)]
     for one, got in zip(sequences, ragged(device, sequences, 16), strict=True):
         assert_close(got, paged("reference", one, 16))
 

@@ -136,7 +136,7 @@ class WorkLists:
 
     @cached_property
     def tile(self) -> RowsTile:
-        return self.context.tiler.rows(RowsShape(512, True, 4))
+        return self.context.tiler.rows(RowsShape(512, True, 4, latency_bound=True))
 
     def most_tiles(self, size: int) -> Expr:
         """Of one size, in a window."""

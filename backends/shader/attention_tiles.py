@@ -14,6 +14,8 @@ from deg.compiler.target import MatrixShape
 
 _WIDEST = 128  # of a head, in one piece
 _KEYS = 64  # of attention, for fragments of 16
+_QUARTER_OF_A_CORE = 11 * 1024  # bytes; under Vulkan and WebGPU, the workgroups on an H100's core share 48 KB
+_LEAST_SLICES = 14 * 1024  # bytes, beside queries that stay
 
 
 def in_strips(known: LaneTiles, shape: AttendShape, subgroups: int) -> AttendTile:
@@ -26,13 +28,34 @@ def in_strips(known: LaneTiles, shape: AttendShape, subgroups: int) -> AttendTil
     )  # fmt: skip
 
 
+def _in_slices(
+    shape: AttendShape, rows: int, lanes: int, threads: int, for_queries: int, dots: InRegisters, prefetch: bool = False
+) -> AttendTile:
+    """For a large GPU with no matrix units. The queries stay in workgroup memory if they fit in so many bytes."""
+    width = clamp(power_of_two(shape.width or 64), 64, _WIDEST)
+    depths = tuple(in_registers("d", clamp(power_of_two(depth or 64), 16, _WIDEST)) for depth in shape.depths)
+    keys = Axis("key", _KEYS, 1, lanes, 4)
+    columns = Axis("column", width, 3, lanes, min(width // lanes, 8 if dots.packed else 4))
+    down = beside("query", rows, keys, threads, 4 if dots.transposed else 1)
+    # NVIDIA serves a 16-byte read in half the time if neighbours share it. This makes them, for both operands.
+    down, keys, columns = (dataclasses.replace(axis, rotated=0) for axis in (down, keys, columns))
+    whole = all(depth and depth <= _WIDEST for depth in shape.depths)
+    stays = whole and sum(staged_bytes(rows, axis.size, 4) for axis in depths) <= for_queries
+    options = ShaderOptions(dots, prefetch=prefetch, together=prefetch)
+    return AttendTile(down, keys, depths, columns, threads, stage_queries=stays, chains=1, options=options)
+
+
+def _widest(shape: AttendShape) -> int:
+    return max(sum(depth or 64 for depth in shape.depths), shape.width or 64)
+
+
 class AttentionTiles(ProductTiles):
     def attend(self, shape: AttendShape) -> AttendTiles:
-        at_once = 12 if self.large else 1
+        at_once = 18 if self.large else 1
         if known := self.lanes(shape.dtype):
             many = in_strips(known, shape, 8)
             few = self.few_like(shape, many, known.wide.shape)
-            return AttendTiles(1024, ((few.rows.size, few), (None, many)), many, at_once)
+            return AttendTiles(1024, ((few.rows.size, few), (None, many)), many, at_once, spreads_rounds=self.large)
         if matrix := self.matrix(shape.dtype):
             keys, lanes, subgroup = 4 * matrix.n, matrix.n // 2, self.target.subgroup
             few = self.attend_tile(
@@ -41,9 +64,12 @@ class AttentionTiles(ProductTiles):
             down, across = self.choose(shape.key("subgroups"), (2, 4), [(4, 2)])
             many = self.attend_tile(shape, 4 * matrix.m, keys, lanes, 8 * subgroup, (matrix, down, across))
             return AttendTiles(1024, ((few.rows.size, few), (None, many)), many, at_once)
-        keys = 64 if self.target.shared_bytes >= 32768 and shape.dtype != "f32" else 32
+        roomy = self.target.shared_bytes >= 32768
+        keys = 64 if roomy and shape.dtype != "f32" else 32
+        if self.large and keys == 64 and _widest(shape) > 64:
+            return self.wide_heads(shape, at_once)
         lanes = keys // 4
-        by_rule = (64, 256) if self.large and self.target.shared_bytes >= 32768 else (16, min(16 * lanes, self.threads))
+        by_rule = (64, 256) if self.large and roomy else (16, min(16 * lanes, self.threads))
         others = [(rows, 128) for rows in (16, 32) if self.threads >= 128]
         rows, threads = self.choose(shape.key("rows"), by_rule, others)
         many = self.attend_tile(shape, rows, keys, lanes, threads)
@@ -53,6 +79,16 @@ class AttentionTiles(ProductTiles):
             512, ((8, self.attend_tile(shape, 64 // lanes, keys, lanes, 64)), (None, many)), many, at_once
         )
 
+    def wide_heads(self, shape: AttendShape, at_once: int) -> AttendTiles:
+        """With no matrix units. Many rows widen their operands once, as they stage them, and so need slices."""
+        streaming = InRegisters(True, unrolled=True, rolled=self.software, widens_kept=True, room=_QUARTER_OF_A_CORE)
+        few = _in_slices(shape, 4, 16, 64, _QUARTER_OF_A_CORE // 3, streaming)
+        dots = InRegisters(transposed=True, rolled=self.software, room=self.room - 1024, step=4 if self.software else 8)
+        longer, spare = dataclasses.replace(dots, step=dots.step if self.software else 16), self.room - _LEAST_SLICES
+        some, many = _in_slices(shape, 64, 16, 256, spare, longer, True), _in_slices(shape, 128, 8, 256, spare, dots)
+        serial = {128: many, 64: some}[self.choose(shape.key("serial"), (128,), [(64,)])[0]]
+        return AttendTiles(512, ((8, few), (64, some), (None, many)), serial, at_once, parts_mixed_rows=True)
+
     def few_like(self, shape: AttendShape, many: AttendTile, matrix: MatrixShape) -> AttendTile:
         """One strip of rows with the same fold. Its subgroups share the keys, and so meet in workgroup memory."""
         keys, across = many.keys, many.keys.size // matrix.n
@@ -61,7 +97,9 @@ class AttentionTiles(ProductTiles):
         )
         vector = max(2 // keys.vector, 1)  # a thread's weights must make whole words, one way or the other
         rows = dataclasses.replace(tile.rows, threads=min(tile.rows.threads, matrix.m // vector), vector=vector)
-        return dataclasses.replace(tile, rows=rows, keys=keys, deferred_mass=False)
+        together = self.large and _widest(shape) <= _WIDEST
+        options = ShaderOptions(InFragments(matrix, 1, across, spare=2), self.large, together, rolled=together)
+        return dataclasses.replace(tile, rows=rows, keys=keys, deferred_mass=False, options=options)
 
     def attend_tile(
         self, shape: AttendShape, rows: int, keys: int, lanes: int, threads: int,

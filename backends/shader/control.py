@@ -118,7 +118,7 @@ def _prefetched(loop: tile.For, kernel: Kernel, labels: dict[Expr, str]) -> list
     )
 
     # An operand's registers are free once it is in workgroup memory. Other loads are copied out first.
-    staged = any(isinstance(one, SharedBarrier) for one in flatten(body))
+    staged = not ShaderOptions.of(kernel).together and any(isinstance(one, SharedBarrier) for one in flatten(body))
     last_use = {leaf: place for place, one in enumerate(body) for value in expressions([one]) for leaf in value.free}
     before, head = Builder(), []
     refills: dict[int, list[Instruction]] = {}

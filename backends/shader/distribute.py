@@ -5,6 +5,7 @@ moves other data between threads, and the kernel's options pick the part that do
 """
 
 import dataclasses
+import itertools
 
 from deg.backends.shader import words
 from deg.backends.shader.instructions import Butterfly, Reserve, WriteBits, WriteWords
@@ -18,7 +19,7 @@ from deg.compiler.ir import tile
 from deg.compiler.ir.algebra import apply
 from deg.compiler.ir.expr import Expr, const, node, walk
 from deg.compiler.ir.reductions import Reducer, combine
-from deg.compiler.ir.tile import Body, Instruction, Kernel, axes_of
+from deg.compiler.ir.tile import Axis, Body, Instruction, Kernel, axes_of
 
 
 def distribute(kernel: Kernel, shared_bytes: int) -> Kernel:
@@ -85,16 +86,19 @@ def _elementwise(code: Threads, one: Instruction) -> bool:
 
 def _reduce(code: Threads, one: tile.Reduce) -> None:
     target, axis, partials = one.target, one.axis, []
+    # Where each run is summed over the threads before the runs pair up, the number of threads changes no bit.
+    run = axis.vector if one.chains and one.reducer is Reducer.SUM else axis.registers
     for point in (points := code.own.points(target.attr.axes)):
         terms = [code.own.at(one.value, point | {axis: register}) for register in range(axis.registers)]
-        partials.append(_reduce_registers(one.reducer, terms))
-    stride = 1 << axis.shift + (axis.rotated == 0)  # an axis within the first four bits has moved up by one
-    for first in range(0, len(partials), 4) if axis.threads > 1 else ():
+        partials += [_reduce_registers(one.reducer, terms[first : first + run]) for first in range(0, len(terms), run)]
+    for (stride, count), first in itertools.product(_spans(axis), range(0, len(partials), 4)):
         batch = partials[first : first + 4]
-        butterfly = Butterfly(one.reducer, target.dtype, stride, axis.threads, "xyzw"[: len(batch)], one.in_turn)
+        butterfly = Butterfly(one.reducer, target.dtype, stride, count, "xyzw"[: len(batch)], one.in_turn)
         packed = words.vector([*batch, *[const(0, target.dtype)] * (4 - len(batch))])
         result = code.let(target.attr.name, node("across", packed.dtype, (packed, const(code.shared_base)), butterfly))
         partials[first : first + 4] = [words.part(result, which) for which in range(len(batch))]
+    while len(partials) > len(points):
+        partials = [combine(one.reducer, a, b) for a, b in zip(partials[::2], partials[1::2], strict=True)]
     if (
         target.dtype == "i32"
         and not target.attr.axes
@@ -104,6 +108,16 @@ def _reduce(code: Threads, one: tile.Reduce) -> None:
         partials = [node("same_in_subgroup", "i32", (partials[0],))]
     pairs = zip(points, partials, strict=True)
     code.registers[target] = {tuple(point.values()): code.declare(target, total) for point, total in pairs}
+
+
+def _spans(axis: Axis) -> list[tuple[int, int]]:
+    """The strides and counts of an axis's threads. A rotation moves four bits up by one, and the fifth down to 0."""
+    stride, count = 1 << axis.shift, axis.threads
+    if axis.rotated == 0 and stride < 32:
+        spans = [(2 * stride, count)] if stride * count < 32 else [(1, 2), (2 * stride, count // 2)]
+    else:
+        spans = [(stride, count)]
+    return [span for span in spans if span[1] > 1]
 
 
 def _reduce_registers(reducer: Reducer, terms: list[Expr]) -> Expr:

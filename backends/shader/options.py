@@ -22,6 +22,12 @@ class InRegisters:
     """Whether each thread loads its own columns of the right operand. That pays if few threads need the same ones."""
     overlapped: bool = False
     """Whether a loop's operands take turns in two halves of workgroup memory. See `overlapped_dots.py`."""
+    widens_kept: bool = False
+    """Whether an operand that stays for many `Dot`s is held in f32, although the others are packed."""
+    room: int = 0
+    """If not 0, a `Dot` whose operands would take more bytes of workgroup memory takes its terms in slices."""
+    step: int = 0
+    """If not 0, the terms in each step of a transposed `Dot`'s loop. Each is read while the last is multiplied."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class ShaderOptions(Options):
     dots: InRegisters | InFragments | InLanes = InRegisters()
     prefetch: bool = True
     """Whether there are registers for a loop's next loads."""
+    together: bool = False
+    """Whether there are registers for all of them at once. NVIDIA's wait for any load is a wait for the latest."""
     rereads: bool = False
     """Whether its last iteration makes its own loads again in place of the next ones, which then need no mask."""
     rolled: bool = False

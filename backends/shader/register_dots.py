@@ -24,12 +24,16 @@ class RegisterDots:
     def lower(self, one: Instruction) -> None:
         match one:
             case Stage():
-                self.code.shared_base += self.staging.keep(one).runs
+                self.code.shared_base += self.staging.keep(one, self.options.widens_kept).runs
             case Dot() if self.options.direct:
                 self.multiply_directly(one)
             case Dot(total, _, _, scale, summed):
-                left, right = self.staging.operands(one)
-                self.multiply(total, left, right, summed, scale)
+                slices = self.staging.slices(one, self.options.room)
+                for terms, following in zip(slices, [*slices[1:], None], strict=True):
+                    left, right = self.staging.operands(one, terms)
+                    if following:
+                        self.staging.load_ahead(one, following)
+                    self.multiply(total, left, right, summed, terms, const(1.0) if terms.start else scale)
 
     def terms_of(self, staged: Staged, at: dict[Axis, Expr], summed: Axis, count: int, reader: Reader) -> list[Expr]:
         start, stride = staged.offset(at), 1 if staged.inner is summed else staged.inner.size
@@ -60,20 +64,29 @@ class RegisterDots:
             ]
             self.accumulate(dot.target, lefts, rights)
 
-    def multiply(self, total: Expr, left: Staged, right: Staged, summed: Axis, scale: Expr) -> None:
+    def multiply(self, total: Expr, left: Staged, right: Staged, summed: Axis, terms: range, scale: Expr) -> None:
         rows, columns = total.attr.axes
         self.code.add(SharedBarrier())
         if static(scale) != 1:
             self.code.assign(total, total * scale)
-        products = _PRODUCTS_A_STEP if self.options.unrolled and not self.options.transposed else 1
-        wanted = max(1 << max(products // (rows.registers * columns.registers), 1).bit_length() - 1, 4)
-        step = min(max(wanted, *(one.per_run for one in (left, right) if one.inner is summed), 1), summed.size)
-        end = apply("shr", GROUP, 31) + summed.size if self.options.rolled else const(summed.size)
-        with self.code.loop(summed.name, 0, end, step, const(summed.size)) as first:
-            reader = self.code.shared_reader()
+        if self.options.step:
+            step, together = min(self.options.step, len(terms)), 1
+        else:
+            products = _PRODUCTS_A_STEP if self.options.unrolled else 1
+            wanted = max(1 << max(products // (rows.registers * columns.registers), 1).bit_length() - 1, 4)
+            runs = (one.per_run for one in (left, right) if one.inner is summed)
+            step = together = min(max(wanted, *runs, 1), len(terms))
+        end = apply("shr", GROUP, 31) + len(terms) if self.options.rolled else const(len(terms))
+        with self.code.loop(summed.name, 0, end, step, const(len(terms))) as done:
+            first, reader = done + terms.start, self.code.shared_reader()
 
-            def read(staged: Staged, axis: Axis) -> list[list[Expr]]:
+            def read(staged: Staged, axis: Axis, term: int) -> list[list[Expr]]:
                 places = (self.code.own.position(axis, register) for register in range(axis.registers))
-                return [self.terms_of(staged, {axis: at, summed: first}, summed, step, reader) for at in places]
+                points = ({axis: at, summed: first + term} for at in places)
+                return [self.terms_of(staged, at, summed, together, reader) for at in points]
 
-            self.accumulate(total, read(left, rows), read(right, columns))
+            factors = read(left, rows, 0), read(right, columns, 0)
+            for term in range(together, step, together):
+                earlier, factors = factors, (read(left, rows, term), read(right, columns, term))
+                self.accumulate(total, *earlier)
+            self.accumulate(total, *factors)

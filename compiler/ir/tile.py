@@ -131,7 +131,10 @@ class Reduce(Defining):
     reducer: Reducer
     axis: Axis
     chains: int = 0
-    """If not 0, a sum of floats has one order in any layout: products run in this many chains, and the rest pair up."""
+    """If not 0, a sum of floats has one order in any layout: products run in this many chains, and the rest pair up.
+
+    In a shader, it has one order for any number of threads along its axis, given the same `vector`.
+    """
     in_turn: bool = False
     """Whether a sum takes its terms one by one, from the first. The axis is then the value's first."""
 

@@ -30,7 +30,7 @@ from deg.compiler.schedules.tiles import AttendTile
 
 _UNLISTED = 4  # tokens; the two passes of a list cost more than so few can save by sharing
 _THREADS_A_CORE = 2048  # in a grid of small tiles: several waves, but few enough that empty ones cost little
-_SHADER_THREADS_A_CORE = 1408  # where they cost more
+_SHADER_THREADS_A_CORE = 1024  # where they cost more
 _MERGED_AT_ONCE = 8  # each slot has an address of its own here, which takes registers
 _LIST_BYTES = 120  # for each slot
 

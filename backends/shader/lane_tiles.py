@@ -75,7 +75,9 @@ class LaneTiles:
             direct = _DIRECT if narrow and (shape.depth or 0) >= _LEAST_DIRECT else {}
             shelved = _FEW | _NARROW if narrow else _DENSE
             shelved = shelved | {None: _SQUARE} if (shape.columns or 0) < _WIDE_TILES * _LARGEST[1] else shelved
-        strands, covered = self.strands(shape, 8 if narrow and not shape.grouped else 4), max(direct, default=0)
+        # Decoding needs more subgroups than the columns give. A tile for dense weights has no room for two totals.
+        strands = self.strands(shape, 8 if narrow and not shape.grouped else 4) if shape.packed else None
+        covered = max(direct, default=0)
         chosen = {
             most: self.rules.choose(f"{shape.key(most)}, in lanes", tile, shelved.values())
             for most, tile in shelved.items()
@@ -84,9 +86,17 @@ class LaneTiles:
         few = (self.direct(shape, most, tile, strands) for most, tile in direct.items())
         return *few, *(self.product(shape, most, tile, strands) for most, tile in chosen.items())
 
+    def for_few_rows(self, shape: ContractShape) -> ContractTile | None:
+        """For dense weights and a typical few rows. One row of a wide matrix is quicker without the matrix units."""
+        target = self.rules.target
+        if not is_narrow(shape, target) or shape.grouped or shape.products > 1 or target.loop_limit:
+            return None
+        count = 8 if (shape.columns or 0) * shape.copies <= _NARROW_COLUMNS // 4 * target.cores else 4
+        strands = self.strands(shape, count)
+        return self.direct(shape, None, (8, 16, 32 * count, 1), strands) if strands and strands.count == count else None
+
     def strands(self, shape: ContractShape, most: int) -> Strands | None:
-        """Decoding needs more subgroups than the columns give. A tile for dense weights has no room for two totals."""
-        count = min(most, power_of_two_in(shape.depth) // LEAST_STRAND) if shape.packed and shape.depth else 0
+        count = min(most, power_of_two_in(shape.depth) // LEAST_STRAND) if shape.depth else 0
         return Strands(count, shape.depth // count) if shape.depth and count > 1 else None
 
     def direct(self, shape: ContractShape, most: int | None, numbers: Numbers, strands: Strands | None) -> ContractTile:

@@ -111,8 +111,11 @@ class ProductTiles(Rules):
 
     def contract(self, shape: ContractShape) -> tuple[ContractTile, ...]:
         few = not shape.reduced and shape.typical_rows and shape.typical_rows <= _FEW_ROWS
-        if shape.along_terms and (shape.packed or not few) and (lanes := self.lanes(shape.dtype)):
-            return lanes.contract(shape)
+        if shape.along_terms and (lanes := self.lanes(shape.dtype)):
+            if shape.packed or not few:
+                return lanes.contract(shape)
+            if tile := lanes.for_few_rows(shape):
+                return (tile,)
         if shape.reduced:
             return self.reducing_tiles(shape)
         if few:

@@ -144,11 +144,12 @@ class TritonTiles(ProductTiles):
             return (ScanTile(axis, Axis("column", columns, orders[1]), 32, options=TritonOptions(fuses=True)),)
         # A thread holds four columns, or one where a few long rows would otherwise leave schedulers without a warp.
         # Two chains of products a thread measured fastest.
-        chains = 256 // columns
+        wide = min(power_of_two(shape.columns or 32), 64) if inner == 64 else columns  # the registers of 128 x 32
+        chains = 256 // wide
         narrow = TritonOptions(scalar_accesses=True, hinted_steps=4)  # its steps are shorter, so it looks further ahead
         return (
             ScanTile(axis, Axis("column", columns // 4, 1), 32, 8 * self.target.cores, chains, narrow),
-            ScanTile(axis, Axis("column", columns, 1), 32, None, chains, TritonOptions(clamps_prefetch=True)),
+            ScanTile(axis, Axis("column", wide, 1), 32, None, chains, TritonOptions(clamps_prefetch=True)),
         )
 
     def carry(self, shape: CarryShape) -> CarryTile:

@@ -7,6 +7,7 @@ from support import load_text
 
 import deg
 from deg.backends import code
+from deg.backends.build import profiles
 from deg.compiler.ir.plan import kernels_in
 
 # Results in f32 show the last bit of a sum.
@@ -35,3 +36,10 @@ def test_in_every_tile_of_a_gpu(T, W, changes):
     device, sizes = adjusted("vulkan", **changes), {"N": 200, "K": 3072, "T": T, "W": W}
     invariance.check_batches(KERNELS.product, device, (1, 3, 9, 17, 33, 129, 300), M=600, **sizes)
     invariance.check_batches(KERNELS.selected, device, (1, 17, 60), E=4, which=[n % 5 for n in range(300)], **sizes)
+
+
+@pytest.mark.parametrize(("N", "K", "strands"), [(4096, 4096, 4), (1024, 8192, 8), (14336, 4096, 0), (576, 576, 0)])
+def test_a_typical_few_rows_of_a_narrow_matrix_get_matrix_units_in_one_tile(N, K, strands):
+    program = trial_of(deg.ops.linear_small, M=1, N=N, K=K, T="f16", W="f16").program
+    kernels = list(kernels_in(code.plan_for(program, profiles.named("sm_90")["spirv"].target).steps))
+    assert [f"in {strands} strands" in one.notes[0] for one in kernels] == ([True] if strands else [False] * 4)

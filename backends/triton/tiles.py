@@ -106,11 +106,14 @@ class TritonTiles(ProductTiles):
             roles = width <= 128 and (rows >= 64 or (not shape.gathers and columns == 128))
             options = dataclasses.replace(_ALONE, has_roles=roles, most_registers=registers)
             tile = AttendTile(*axes, Axis("column", columns, 3), threads, stages, True, chains=1, options=options)
-            return dataclasses.replace(tile, scarce_registers=rows >= 64, slack=SLACK)
+            scarce = rows >= 64 or (shape.gathers and columns == 128)
+            return dataclasses.replace(tile, scarce_registers=scarce, slack=SLACK)
 
         if not varies:
             return AttendTiles(_SPLIT, ((None, tile(rows, 2)),), tile(rows, 2), 4, _ALONE)
         offered = [(count, stages) for count in (128, 64) for stages in (3, 2, 4) if fits(count, min(width, 128), 2)]
+        if width == sum(depths) == 64 and not shape.gathers:  # a core holds two, and one works while the other begins
+            offered.sort(key=lambda one: one[0])
         # With 256 columns, the merged total is spilled between chunks. That costs less than taking the scores twice.
         count, stages = self.choose(shape.key("serial"), offered[0], offered)
         serial = tile(count, stages, 256)

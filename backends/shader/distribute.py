@@ -17,7 +17,7 @@ from deg.backends.shader.register_dots import RegisterDots
 from deg.backends.shader.threads import Threads
 from deg.compiler.ir import tile
 from deg.compiler.ir.algebra import apply
-from deg.compiler.ir.expr import Expr, const, node, walk
+from deg.compiler.ir.expr import Expr, const, node
 from deg.compiler.ir.reductions import Reducer, combine
 from deg.compiler.ir.tile import Axis, Body, Instruction, Kernel, axes_of
 
@@ -66,10 +66,7 @@ def _elementwise(code: Threads, one: Instruction) -> bool:
         case tile.Assign(target, value):
             code.assign(target, value)
         case tile.Evaluate(value):
-            scalars = [layout.at(value, at) for at in layout.points(axes)]
-            for load in walk(scalars, lambda found: found.op != "words"):
-                if load.op == "words":
-                    code.add(tile.Evaluate(load))
+            code.start_loads([layout.at(value, at) for at in layout.points(axes)])
         case tile.Write(tensor, offset, value, mask):
             leads, at = layout.leads(axes), layout.at
             elements = [(at(offset, p), at(value, p), at(mask, p) & leads) for p in layout.points(axes)]

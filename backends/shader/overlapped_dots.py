@@ -110,21 +110,17 @@ class OverlappedDots(RegisterDots):
     def lower(self, one: Instruction) -> None:
         match one:
             case Fill(value, half, operand):
-                self.fill(in_type(value, "f32"), self.code.own.at(half, {}), operand)
+                self.fill(value, self.code.own.at(half, {}), operand)
             case Multiply(total, half, operands, terms):
                 self.outer_products(total, self.code.own.at(half, {}), operands, terms)
             case _:
                 super().lower(one)
 
     def fill(self, value: Expr, half: Expr, operand: Operand) -> None:
-        code, staged, layout = self.code, operand.staged, Layout(self.code, operand.loaders)
-        outer, inner = staged.outer, staged.inner
+        code, staged = self.code, operand.staged
         code.shared_size = max(code.shared_size, half.high + staged.base + staged.runs)
-        for row in range(layout.spread(outer).registers):
-            for first in range(0, layout.spread(inner).registers, _RUN):
-                run = [layout.at(value, {outer: row, inner: first + place}) for place in range(_RUN)]
-                offset = staged.offset({outer: layout.position(outer, row), inner: layout.position(inner, first)})
-                code.add(Share(layout.leads([outer, inner]), half + offset // _RUN, code.codec.pack(run)))
+        for mask, index, words in self.staging.writes(value, Layout(code, operand.loaders), staged):
+            code.add(Share(mask, half + index, words))
 
     def outer_products(self, total: Expr, half: Expr, operands: tuple[Operand, Operand], terms: range) -> None:
         """NVIDIA's compiler keeps the order of the text, so each term is read while the one before is multiplied."""

@@ -15,7 +15,7 @@ from deg.compiler.dtypes import DTYPES
 from deg.compiler.ir.algebra import apply, convert, terms
 from deg.compiler.ir.expr import Expr, const, walk
 from deg.compiler.ir.program import VECTOR_BYTES
-from deg.compiler.ir.tile import Axis, Dot, Evaluate, Instruction, Kernel, Stage, axes_of
+from deg.compiler.ir.tile import Axis, Dot, Instruction, Kernel, Stage, axes_of
 
 Side = tuple[Expr, Axis, Axis]
 """An operand, with its free and its summed axis."""
@@ -132,10 +132,7 @@ class Staging:
     def load_ahead(self, one: Dot, terms: range) -> None:
         """Starts the loads of a later slice."""
         for side in self.fresh(one):
-            runs = [words for _, _, words in self.writes(side[0], *self.arrange(*side, terms))]
-            for load in walk(runs, lambda found: found.op != "words"):
-                if load.op == "words":
-                    self.code.add(Evaluate(load))
+            self.code.start_loads([words for _, _, words in self.writes(side[0], *self.arrange(*side, terms))])
 
     def fills_runs(self, axis: Axis, per_run: int) -> bool:
         """Whether a thread's neighbours along an axis are enough for one write. Only GLSL can write part of a run."""

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from deg.backends.shader import words
 from deg.compiler.ir.algebra import apply, equal, from_terms, rebuild, terms
 from deg.compiler.ir.builder import Builder
-from deg.compiler.ir.expr import Expr, const, node, static
-from deg.compiler.ir.tile import Axis, Kernel, Let, Var, axes_of
+from deg.compiler.ir.expr import Expr, const, node, static, walk
+from deg.compiler.ir.tile import Axis, Evaluate, Kernel, Let, Var, axes_of
 
 Point = tuple[int, ...]
 """A register of each axis."""
@@ -128,6 +128,12 @@ class Threads(Builder):
             return self.named(original.attr.name, node("words", words.WORDS[count], (index, mask), original.attr))
 
         return const(0, original.dtype) if mask is const(False) else self.codec.read(original.dtype, offset, load)
+
+    def start_loads(self, values: Sequence[Expr]) -> None:
+        """Makes here the loads that these values need."""
+        for load in walk(values, lambda found: found.op != "words"):
+            if load.op == "words":
+                self.add(Evaluate(load))
 
     def shared_reader(self) -> words.Reader:
         """Reads workgroup memory as it is now, each run once."""
